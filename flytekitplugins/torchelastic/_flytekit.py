@@ -1,0 +1,73 @@
+"""Every use of a name that flytekit keeps private. tests/test_private_names.py fails when one moves."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from flytekit import ExecutionParameters, PodTemplate
+from flytekit.core.data_persistence import FileAccessProvider
+from flytekit.core.node import Node
+from flytekit.types.directory import FlyteDirectory
+from flytekit.types.file import FlyteFile
+
+
+class FixedConfig:
+    """Refuses `with_overrides(task_config=...)`, which assigns to `_task_config` of the shared task object."""
+
+    name: str
+
+    @property
+    def _task_config(self) -> Any:
+        return self.__dict__["_task_config"]
+
+    @_task_config.setter
+    def _task_config(self, config: Any) -> None:
+        if config != self.__dict__.setdefault("_task_config", config):
+            raise ValueError(
+                f"Task {self.name}: with_overrides(task_config=...) cannot take effect, because each pod reads the "
+                "config from the task's own definition. Define a second task with the other config, "
+                "for example: @task(task_config=Elastic(nnodes=4))"
+            )
+
+
+def template_override(node: Node) -> PodTemplate | None:
+    return node._pod_template
+
+
+def checkpoint_paths(params: ExecutionParameters) -> tuple[str | None, str | None]:
+    """Where this attempt saves, and where the one before it did."""
+    checkpoint = params._checkpoint
+    return getattr(checkpoint, "_checkpoint_dest", None), getattr(checkpoint, "_checkpoint_src", None)
+
+
+def stats_tags(stats: Any) -> dict[str, str]:
+    return dict(stats._tags)
+
+
+def upload_metadata(file_access: FileAccessProvider) -> dict | None:
+    return file_access._execution_metadata
+
+
+def write_deck(name: str, params: ExecutionParameters) -> None:
+    from flytekit.deck.deck import _output_deck
+
+    _output_deck(name, params)
+
+
+def route_downloads(through: Callable[[str, Callable[[], object]], None]) -> None:
+    """Makes every lazy file and folder of this process call `through(local_path, download)` to get its data."""
+
+    def routed(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        @functools.wraps(original)
+        def fspath(self: Any) -> Any:
+            if self._remote_source and not self._downloaded:
+                through(str(getattr(self, "_local_path", self.path)), lambda: original(self))
+                self._downloaded = True
+            return original(self)
+
+        return fspath
+
+    for kind in (FlyteFile, FlyteDirectory):
+        kind.__fspath__ = routed(kind.__fspath__)

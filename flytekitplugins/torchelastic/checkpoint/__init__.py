@@ -1,0 +1,1 @@
+"""Checkpoints that are whole or absent. docs/checkpoints.md describes the format."""

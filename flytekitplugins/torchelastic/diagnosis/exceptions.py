@@ -1,0 +1,106 @@
+"""From an exception in a worker to a failure record: whose fault it is, and a short traceback."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+
+from flytekit.exceptions.user import FlyteRecoverableException, FlyteUserRuntimeException
+
+from ..records import Failure, Kind
+from . import stacks
+from .text import clip, redact
+
+# What only torch's transports say. A user's own "Connection reset by peer" is the user's.
+_TRANSPORT = re.compile(
+    r"gloo/|Gloo connectFullMesh|monitoredBarrier|ProcessGroupGloo|NCCL (error|communicator|op)|nccl\w+Error"
+)
+_TIMED_OUT = re.compile(r"timed out (?!connecting)|timeout|failed to pass monitoredBarrier", re.IGNORECASE)
+_PEER_GONE = re.compile(
+    r"closed by peer|reset by peer|connection (was likely )?closed|socket (unexpectedly )?closed|connection refused"
+    r"|broken pipe|read error|failed to recv|remote process exited|ncclRemoteError",
+    re.IGNORECASE,
+)
+_HARDWARE = re.compile(
+    r"NCCL (error|communicator)|nccl\w+Error|uncorrectable (ECC|NVLink)|fallen off the bus|busy or unavailable"
+    r"|CUDA error: (unspecified launch failure|unknown error|system not yet initialized)|CUDA unknown error"
+)
+_LOADER_KILLED = re.compile(r"DataLoader worker \(pid[^)]*\)[^\n]*(killed by signal|exited unexpectedly)")
+_MOST_LINES = 30
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+
+
+def _own_kind(error: BaseException) -> Kind | None:
+    """Why torch raised this, if it is not the user's doing."""
+    if not isinstance(error, RuntimeError):
+        return None
+    message = "".join(traceback.format_exception_only(error))[:5000]
+    from_store = type(error).__name__ in ("DistNetworkError", "DistStoreError")
+    if from_store or _TRANSPORT.search(message):
+        if _TIMED_OUT.search(message) and "closed by peer" not in message:
+            return Kind.TIMEOUT
+        if _PEER_GONE.search(message):
+            return Kind.PEER
+    if _LOADER_KILLED.search(message):
+        return Kind.SIGNAL
+    return Kind.HARDWARE if _HARDWARE.search(message) else None
+
+
+def classify(error: BaseException) -> Kind:
+    chain = list(_chain(error))
+    kinds = [_own_kind(each) for each in chain]
+    # A rank that wraps the loss of its peer is still only a victim. But one whose clean-up meets a closed
+    # connection, after an exception of its own, is not.
+    if kinds[-1]:
+        return kinds[-1]
+    if Kind.SIGNAL in kinds or Kind.HARDWARE in kinds:
+        return Kind.SIGNAL if Kind.SIGNAL in kinds else Kind.HARDWARE
+    own = next(each for each, kind in zip(chain, kinds, strict=True) if kind is None)
+    if isinstance(own, FlyteRecoverableException):
+        return Kind.RECOVERABLE
+    return Kind.EXIT if isinstance(own, SystemExit) else Kind.EXCEPTION
+
+
+def _traceback(error: BaseException, choose: Callable[[list[str]], Iterable[int]]) -> traceback.TracebackException:
+    whole = traceback.TracebackException.from_exception(error)
+    part: traceback.TracebackException | None = whole
+    while part:
+        frames = [part.stack[position] for position in choose([frame.filename for frame in part.stack])]
+        # Rebuilt from tuples, frames lose the line of carets under each.
+        part.stack = traceback.StackSummary.from_list([(f.filename, f.lineno or 0, f.name, f.line) for f in frames])
+        part = part.__cause__ or part.__context__
+    return whole
+
+
+def full_traceback(error: BaseException) -> str:
+    return "".join(_traceback(error, lambda files: range(stacks.after_launcher(files), len(files))).format())
+
+
+def describe(error: BaseException, secrets: list[str]) -> Failure:
+    short = _traceback(error, stacks.telling)
+    lines = [line for chunk in short.format() for line in clip(redact(chunk, secrets).splitlines(), 12, head=4)]
+    told = redact("".join(traceback.format_exception_only(error)), secrets).splitlines()
+    first = next((line for line in told if not line.startswith(" ")), type(error).__name__)
+    failure = Failure(classify(error), clip([f"raised {first}"], 1)[0])
+    failure.detail = "\n".join(clip([line for line in lines if line.strip()], _MOST_LINES, head=9))
+    if isinstance(error, SystemExit):
+        failure.summary = clip([redact(f"called sys.exit({error.code!r})", secrets)], 1)[0]
+        failure.exit_code = error.code if isinstance(error.code, int) else 1
+    elif failure.kind in (Kind.EXCEPTION, Kind.RECOVERABLE):
+        failure.code = _error_code(error)
+    return failure
+
+
+def _error_code(error: BaseException) -> str | None:
+    try:
+        return FlyteUserRuntimeException(error).error_code
+    except Exception:
+        return None

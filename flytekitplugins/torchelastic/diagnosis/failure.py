@@ -1,0 +1,35 @@
+"""From a failed job's history to its message. Pure."""
+
+from __future__ import annotations
+
+from ..records import History, Kind, Round
+from . import judge, text
+
+# With the five lines that flytekit adds, an error stays within 60.
+_MOST_LINES = 54
+_MOST_EARLIER_ROUNDS = 8
+
+
+def headline(round_: Round) -> str:
+    failure = round_.failure
+    if failure is None:
+        return f"Round {round_.number} {'succeeded' if round_.succeeded else 'ended to let a node in'}."
+    who = "" if failure.rank is None else f"rank {failure.rank} on {failure.node} "
+    return f"Round {round_.number} failed: {who}{failure.summary}"
+
+
+def message(history: History, max_restarts: int) -> str:
+    cause, earlier = judge.cause(history), history.rounds
+    if history.obstacle:
+        first, body, ending = f"The workers could not start{' again' if earlier else ''}: {cause.summary}", [], []
+    else:
+        *earlier, last = history.rounds
+        first, body = headline(last), cause.detail.splitlines() + last.evidence
+        ending = [f"Fell with it: {text.ranks(last.fell)}."] if last.fell else []
+    ending += cause.hints
+    if not history.obstacle and (earlier or cause.kind is Kind.NODE_LOST):
+        ending.append(f"No restarts are left (max_restarts={max_restarts}).")
+    if earlier:
+        ending += ["Earlier:", *text.clip([f"  {headline(each)}" for each in earlier], _MOST_EARLIER_ROUNDS, head=2)]
+    lines = [first, *text.clip(body, _MOST_LINES - len(ending) - 1), *ending]
+    return text.redact("\n".join(text.clip("\n".join(lines).splitlines(), _MOST_LINES)))

@@ -1,0 +1,120 @@
+"""This node's GPUs and driver, from NVML, which makes no CUDA context."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+_NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+
+
+class Gpu(NamedTuple):
+    id: str
+    """What CUDA_VISIBLE_DEVICES calls it."""
+    name: str
+    capability: tuple[int, int] | None
+
+
+class Driver(NamedTuple):
+    version: str
+    cuda: tuple[int, int]
+    """The newest CUDA version that it supports."""
+
+
+@contextlib.contextmanager
+def _nvml() -> Iterator[Any]:
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        yield None
+        return
+    try:
+        yield pynvml
+    except pynvml.NVMLError:
+        pass
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def driver() -> Driver | None:
+    with _nvml() as nvml:
+        if nvml:
+            cuda = nvml.nvmlSystemGetCudaDriverVersion_v2()
+            return Driver(nvml.nvmlSystemGetDriverVersion(), (cuda // 1000, cuda % 1000 // 10))
+    return None
+
+
+def _installed() -> list[tuple[str, Gpu]]:
+    """Each device with its UUID. A GPU that is cut into MIG devices appears as those."""
+    found = []
+    with _nvml() as nvml:
+        for index in range(nvml.nvmlDeviceGetCount() if nvml else 0):
+            # One GPU that does not answer must not hide the others.
+            with contextlib.suppress(nvml.NVMLError):
+                handle = nvml.nvmlDeviceGetHandleByIndex(index)
+                gpu = Gpu(str(index), nvml.nvmlDeviceGetName(handle), nvml.nvmlDeviceGetCudaComputeCapability(handle))
+                parts = [(uuid, gpu._replace(id=uuid)) for uuid in _mig_uuids(nvml, handle)]
+                found += parts or [(nvml.nvmlDeviceGetUUID(handle), gpu)]
+    if not found and os.path.exists("/dev/kfd"):
+        import torch
+
+        # AMD's GPUs, which NVML does not know. ROCm builds of torch count them without a context.
+        found = [("", Gpu(str(index), "AMD GPU", None)) for index in range(torch.cuda.device_count())]
+    return found
+
+
+def _mig_uuids(nvml: Any, handle: Any) -> list[str]:
+    uuids = []
+    with contextlib.suppress(nvml.NVMLError):
+        for slot in range(nvml.nvmlDeviceGetMaxMigDeviceCount(handle) if nvml.nvmlDeviceGetMigMode(handle)[0] else 0):
+            with contextlib.suppress(nvml.NVMLError):
+                uuids.append(nvml.nvmlDeviceGetUUID(nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot)))
+    return uuids
+
+
+def visible(environment: Mapping[str, str]) -> list[Gpu]:
+    installed = _installed()
+    if "CUDA_VISIBLE_DEVICES" not in environment:
+        return [gpu for _, gpu in installed]
+    chosen = []
+    for entry in (entry.strip() for entry in environment["CUDA_VISIBLE_DEVICES"].split(",")):
+        by_uuid = entry.startswith(("GPU-", "MIG-"))
+        matches = [
+            gpu
+            for place, (uuid, gpu) in enumerate(installed)
+            if (uuid.startswith(entry) if by_uuid else entry == str(place))
+        ]
+        if len(matches) != 1:
+            # CUDA ignores everything from the first entry that it does not know.
+            break
+        chosen.append(matches[0]._replace(id=entry))
+    return chosen
+
+
+def cuda_is_touched() -> bool:
+    """Whether this process has initialised the driver, after which no fork of it can."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        return True
+    try:
+        library = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return library.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0
+
+
+@contextlib.contextmanager
+def cuda_checks_through_nvml() -> Iterator[None]:
+    """Libraries call `torch.cuda.is_available()` as they are imported, which would otherwise touch CUDA."""
+    was_set = _NVML_CHECK in os.environ
+    os.environ.setdefault(_NVML_CHECK, "1")
+    try:
+        yield
+    finally:
+        if not was_set:
+            del os.environ[_NVML_CHECK]

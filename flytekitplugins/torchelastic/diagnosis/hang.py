@@ -1,0 +1,129 @@
+"""From workers' samples to who waits for whom. Pure, but for `Watch`, which remembers what it has reported."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from ..records import Activity, Failure, Kind, Pending, Sample, Sighting
+from . import text
+
+REPORT_AFTER = 60.0
+# A probe that has been silent for this long cannot get the GIL, which a rank that waits would have let go.
+_STALE_AFTER = 3.0
+_CERTAIN_AFTER = 3.0
+_MOST_GROUPS = 3
+
+
+def _waited(sample: Sample, now: float) -> float | None:
+    fresh = now - sample.taken_at < _STALE_AFTER
+    return now - sample.waiting_since if fresh and sample.waiting_since is not None else None
+
+
+def is_waiting(sample: Sample, now: float) -> bool:
+    return _waited(sample, now) is not None
+
+
+def overdue(sample: Sample, now: float) -> Pending | None:
+    """The collective that a rank was in, if it had been there for about its timeout."""
+    waited = 0 if sample.waiting_since is None else now - sample.waiting_since
+    return next((each for each in sample.pending if each.timeout and waited >= 0.9 * each.timeout - 1), None)
+
+
+def _has_completed_one(sample: Sample) -> bool:
+    entered = sum(sample.entered.values())
+    return bool(sample.completed) or entered > (sample.waiting_since is not None)
+
+
+def activity(running: Sequence[Sample], returned: Mapping[int, Sample], lingering: list[int], now: float) -> Activity:
+    waits = [(_waited(sample, now) or 0.0, sample) for sample in running]
+    stuck = {(p.group, p.number): p for waited, sample in waits if waited >= _CERTAIN_AFTER for p in sample.pending}
+    return Activity(
+        started=any(map(_has_completed_one, running)),
+        quiet_for=min((now - sample.changed_at for sample in running if sample.in_group), default=None),
+        waited_for=max((waited for waited, _ in waits), default=0.0),
+        stuck_in=list(stuck.values()),
+        returned={rank: sample.entered for rank, sample in returned.items()},
+        lingering=lingering,
+    )
+
+
+def returned_early(ranks: Sequence[int], operation: str = "a collective") -> Failure:
+    summary = f"{text.ranks(ranks)} returned while other ranks were waiting in {operation}"
+    hint = "Every rank must make the same collective calls. Look for an early return, or uneven numbers of batches."
+    return Failure(Kind.RETURNED_EARLY, summary, hints=[hint])
+
+
+class Watch:
+    def __init__(self, hang_timeout: float | None) -> None:
+        self._hang_timeout = hang_timeout
+        self._report_at = REPORT_AFTER
+
+    def verdict(self, nodes: Sequence[Activity]) -> Failure | None:
+        """Why the round must end, if it must."""
+        returned = {rank: entered for node in nodes for rank, entered in node.returned.items()}
+        lingering = {rank for node in nodes for rank in node.lingering}
+        for pending in (pending for node in nodes for pending in node.stuck_in):
+            missed = [
+                rank
+                for rank, entered in returned.items()
+                if (pending.ranks is None or rank in pending.ranks) and entered.get(pending.group, 0) < pending.number
+                # gloo itself fails a collective that needs a process which has exited, and its counts are rougher.
+                if rank in lingering or not pending.operation.startswith("gloo")
+            ]
+            if missed:
+                return returned_early(missed, pending.operation)
+        quiet = min((node.quiet_for for node in nodes if node.quiet_for is not None), default=0.0)
+        winding_up = returned and not any(node.waited_for for node in nodes)
+        armed = any(node.started for node in nodes) and not winding_up
+        if self._hang_timeout and armed and quiet >= self._hang_timeout:
+            hint = f"If so long a pause between collectives is normal here, raise hang_timeout (now {self._hang_timeout:g})."
+            return Failure(Kind.HANG, f"no collective completed for {quiet:.0f} s", hints=[hint])
+        return None
+
+    def long_wait(self, nodes: Sequence[Activity]) -> float | None:
+        """How long ranks have waited, when a report is due: after a minute, and each time that doubles."""
+        waited = max((node.waited_for for node in nodes), default=0.0)
+        if waited < REPORT_AFTER:
+            self._report_at = REPORT_AFTER
+        if waited < self._report_at:
+            return None
+        self._report_at = 2 * waited
+        return waited
+
+
+def absent(sightings: Sequence[Sighting]) -> list[Sighting]:
+    """The ranks that others wait for."""
+    candidates = [each for each in sightings if not each.waiting]
+    counts = [each.entered for each in sightings if each.entered is not None]
+    if not counts or min(counts) == max(counts):
+        return candidates
+    # With no count of completed collectives, a rank that has entered more than another is taken to wait for it.
+    return [each for each in candidates if each.entered != max(counts) or each.state == "stopped"]
+
+
+def evidence(sightings: Sequence[Sighting], returned: Sequence[int]) -> list[str]:
+    missing = absent(sightings)
+    lines = [f"{text.sentence(text.ranks(returned))} had already returned."] if returned else []
+    if sightings and not missing and not returned:
+        lines.append("All ranks wait, so they are in different collectives, or the network between them has failed.")
+    groups = defaultdict(list)
+    for each in missing or ([] if returned else sightings):
+        groups[each.state if missing else "waiting", tuple(each.stack)].append(each)
+    # The odd ones out come first.
+    ordered = sorted(groups.items(), key=lambda item: (len(item[1]), item[1][0].rank))
+    for (state, stack), group in ordered[:_MOST_GROUPS]:
+        nodes = text.listing(list(dict.fromkeys(each.node for each in group)), 3)
+        what = f"not arrived, {state}" if missing else state
+        lines.append(f"{text.sentence(text.ranks(each.rank for each in group))} on {nodes}: {what}, at")
+        lines += [f"  {frame}" for frame in stack or ["(no Python stack yet)"]]
+    if rest := [each.rank for _, group in ordered[_MOST_GROUPS:] for each in group]:
+        lines.append(f"In other places: {text.ranks(rest)}.")
+    return lines
+
+
+def stall_report(waited: float, sightings: Sequence[Sighting], returned: Sequence[int]) -> list[str]:
+    missing = {each.rank for each in absent(sightings)}
+    waiting = [each.rank for each in sightings if each.rank not in missing]
+    who = text.sentence(text.ranks(waiting)) if waiting else "Ranks"
+    return [f"{who} waited {waited:.0f} s in a collective. The job goes on.", *evidence(sightings, returned)]

@@ -1,0 +1,75 @@
+"""What to change about a known kind of failure, with the present value. Runs on the node that had it."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING
+
+from ..records import Failure, Kind
+from . import machine
+from .text import size
+
+if TYPE_CHECKING:
+    from ..config import Elastic
+
+_SHM = re.compile(
+    r"SIGBUS|[Bb]us error|(shared memory|shm|</torch_)[^\n]*No space left|No space left[^\n]*(/dev/shm|/psm_)"
+    r"|while creating shared memory segment"
+)
+_KILLED = re.compile(r"killed by (SIGKILL|signal: Killed)")
+_CUDA_MEMORY = re.compile(r"CUDA out of memory|CUDA error: out of memory|OutOfMemoryError")
+_CRASH = re.compile(r"killed by SIG(SEGV|ABRT|ILL|FPE)")
+
+
+class Advisor:
+    def __init__(self, config: Elastic) -> None:
+        self._config = config
+        self.begin_round()
+
+    def begin_round(self) -> None:
+        self._kills_before, self._shm_peak = machine.oom_kills(), 0
+
+    def watch(self) -> None:
+        """A dead worker's shared memory is freed at once, so it has to be measured before."""
+        if shm := machine.shared_memory():
+            self._shm_peak = max(self._shm_peak, shm.used)
+
+    def hints(self, failure: Failure) -> list[str]:
+        said = f"{failure.summary}\n{failure.detail}"
+        if failure.kind is Kind.TIMEOUT:
+            limit = self._config.collective_timeout
+            return [
+                f"If so long a wait is normal here, raise collective_timeout (now {limit!r}), or the timeout that "
+                "your code or framework passes to init_process_group."
+            ]
+        if _SHM.search(said) and (shm := machine.shared_memory()):
+            return [
+                f"Shared memory has probably run out: /dev/shm has {size(shm.total)}. Raise dshm_size_limit (now "
+                f"{self._config.dshm_size_limit!r}) and the task's memory, or lower the DataLoader's num_workers, "
+                "prefetch_factor or batch size. An explicit pod_template needs Elastic.pod_template(base) to get it."
+            ]
+        if _KILLED.search(said):
+            return [self._about_kill()]
+        if _CUDA_MEMORY.search(said):
+            return [
+                f"The GPU's memory has run out, with nproc_per_node={self._config.nproc_per_node!r}. Lower the batch "
+                "size, use activation checkpointing or sharding, and check that each rank uses cuda:LOCAL_RANK."
+            ]
+        if _CRASH.search(failure.summary):
+            return ["Native code crashed; its own message, if any, is in the pod's log. Try `flyte-elastic doctor`."]
+        if failure.kind is Kind.HARDWARE:
+            return ["If it recurs, run `flyte-elastic doctor` on that node, and set NCCL_DEBUG=INFO."]
+        return []
+
+    def _about_kill(self) -> str:
+        kills, limit = machine.oom_kills(), machine.memory_limit()
+        facts = f"the memory limit is {size(limit)}" if limit else "there is no memory limit"
+        facts += f", and /dev/shm held up to {size(self._shm_peak)}"
+        if kills is None or self._kills_before is None:
+            return f"No cgroup says whether memory ran out; {facts}."
+        if kills > self._kills_before:
+            return (
+                f"Out of memory: the cgroup counted an out-of-memory kill; {facts}, which counts against it. "
+                "Raise Resources(mem=...), or use fewer workers."
+            )
+        return f"The cgroup counted no out-of-memory kill, so something else sent the signal; {facts}."

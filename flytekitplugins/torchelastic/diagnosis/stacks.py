@@ -1,0 +1,60 @@
+"""Python stacks, cut down to the user's code and the calls into and out of libraries."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import re
+import sysconfig
+from collections.abc import Sequence
+from types import FrameType
+
+from .text import clip
+
+_LAUNCHER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "launch", "")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_MOST_FRAMES = 6
+
+Frame = tuple[str, int, str]
+
+
+def _is_library(file: str) -> bool:
+    return "-packages" + os.sep in file or file.startswith((_STANDARD_LIBRARY, "<frozen"))
+
+
+def after_launcher(files: Sequence[str]) -> int:
+    """Where the user's part begins, in a stack that is given from the outermost call inwards."""
+    return max((position + 1 for position, file in enumerate(files) if file.startswith(_LAUNCHER)), default=0)
+
+
+def telling(files: Sequence[str]) -> list[int]:
+    """The positions worth showing. Of each run of library frames, those are the first and the last."""
+    inner = [False, *map(_is_library, files), False]
+    return [
+        position for position in range(after_launcher(files), len(files)) if not all(inner[position : position + 3])
+    ]
+
+
+def _lines(frames: Sequence[Frame]) -> list[str]:
+    lines = []
+    for position in telling([file for file, _, _ in frames]):
+        file, number, function = frames[position]
+        source = linecache.getline(file, number).strip()
+        lines.append(f'File "{file}", line {number}, in {function}' + (f": {source}" if source else ""))
+    return clip(lines, _MOST_FRAMES, head=2)
+
+
+def from_frame(frame: FrameType | None) -> list[str]:
+    frames = []
+    while frame:
+        frames.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        frame = frame.f_back
+    return _lines(frames[::-1])
+
+
+def from_faulthandler(dump: str) -> list[str]:
+    """The stack of the thread that took the signal. If that ran no Python, the main thread's, which comes last."""
+    threads = [part for part in dump.split("\n\n") if _DUMPED_FRAME.search(part)]
+    chosen = next((part for part in threads if "Current thread" in part), threads[-1] if threads else "")
+    return _lines([(file, int(number), function) for file, number, function in _DUMPED_FRAME.findall(chosen)][::-1])

@@ -1,0 +1,61 @@
+"""What an elastic task raises."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from flytekit.exceptions.base import FlyteException
+from flytekit.exceptions.user import FlyteRecoverableException, FlyteUserRuntimeException
+
+
+class ConfigWarning(UserWarning):
+    """A task is defined in a way that works, but probably not as meant."""
+
+
+class ElasticError(FlyteException):
+    """An elastic job failed. The message is the whole report."""
+
+    _ERROR_CODE = "USER:RuntimeError"
+
+    def __init__(
+        self,
+        message: str,
+        timestamp: float | None = None,
+        code: str | None = None,
+        rank: int = 0,
+        exit_code: int = 1,
+    ) -> None:
+        FlyteException.__init__(self, message, timestamp=timestamp)
+        self._code, self._rank, self._exit_code = code, rank, exit_code
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+    @property
+    def error_code(self) -> str:
+        return self._code or self._ERROR_CODE
+
+
+class RetryableError(ElasticError, FlyteRecoverableException):
+    """A failure that another attempt may not meet. Flyte spends one of the task's `retries` on it."""
+
+    _ERROR_CODE = "USER:Recoverable"
+
+
+class WorkerError(ElasticError, FlyteUserRuntimeException, RuntimeError):
+    """A worker failed. It is final, unless it is a `RetryableError` as well."""
+
+    @property
+    def value(self) -> Any:
+        """The failure as torch's `ChildFailedError`, which callers of the stock plugin find here."""
+        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
+
+        failure = ProcessFailure(local_rank=self._rank, pid=0, exitcode=self._exit_code, error_file=os.devnull)
+        failure.message = str(self)
+        failure.timestamp = int(self.timestamp or failure.timestamp)
+        return ChildFailedError("task", {self._rank: failure})
+
+
+class WorkerLostError(RetryableError, WorkerError):
+    """A worker fell through no fault of its code. The stock plugin raises `WorkerError`'s base for that."""

@@ -1,0 +1,105 @@
+"""Running this process's nodes until the job is decided: all of them on loopback, or one pod's."""
+
+from __future__ import annotations
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+from torch.distributed import TCPStore
+from torch.distributed.elastic.rendezvous import RendezvousTimeoutError
+
+from ..checkpoint.keeper import Keeper
+from ..errors import ElasticError, RetryableError
+from ..log import log
+from ..records import Check, History
+from .agent import Agent, Station
+from .ledger import Ledger, SharedLedger
+from .link import Link, StoreLost, serve
+from .plan import LOOPBACK, Plan
+from .referee import Referee
+from .signals import Departure, Leaving
+from .standby import GaveUp, Standby
+
+# The other pods take the store's closing for the sign that the verdict has been uploaded.
+_served_until_exit: list[TCPStore] = []
+
+
+class JoinTimeoutError(RetryableError, RendezvousTimeoutError):
+    """Too few nodes came. The stock plugin raises torch's error for that."""
+
+
+def run_here(plan: Plan, stations: list[Station], keeper: Keeper, departure: Departure) -> History:
+    return _host(plan, serve(0, loopback_only=True), stations, Ledger(), keeper, departure)
+
+
+def run_in_job(plan: Plan, station: Station, ledger: SharedLedger, keeper: Keeper, departure: Departure) -> History:
+    """Returns only in the pod that owes the verdict."""
+    standby = Standby(plan, station.node.name, ledger, departure)
+    while True:
+        try:
+            reached = standby.reach()
+        except GaveUp as end:
+            return end.history
+        if not isinstance(reached, Link):
+            _served_until_exit.append(reached)
+            ledger.keep_pulse(min(plan.keep_alive_interval, plan.lease / 3))
+            return _host(plan, reached, [station], ledger, keeper, departure)
+        try:
+            with contextlib.closing(reached):
+                _serve(plan, station, reached, departure)
+        except StoreLost as error:
+            log.warning("Lost the store at %s (%s). This node's workers are stopped.", plan.address, error)
+        else:
+            standby.await_host_exit()
+
+
+def _serve(plan: Plan, station: Station, link: Link, departure: Departure, referee: Referee | None = None) -> None:
+    try:
+        while not station.server.is_ready(0.1):
+            if departure.is_due:
+                raise Leaving
+    except ElasticError as error:
+        # The referee ends the job on it, as on any failed check.
+        station.node.checks.append(Check("workers", "fail", str(error), final=not isinstance(error, RetryableError)))
+    Agent(plan, station, link, departure, referee.nudge if referee else lambda: None).run()
+
+
+def _host(
+    plan: Plan, store: TCPStore, stations: list[Station], ledger: Ledger, keeper: Keeper, departure: Departure
+) -> History:
+    with contextlib.ExitStack() as stack:
+
+        def connect() -> Link:
+            # A store in this very process is never lost, however busy the machine.
+            link = Link(LOOPBACK if plan.endpoint is None else "localhost", store.port, 3600, plan.read_timeout)
+            return stack.enter_context(contextlib.closing(link))
+
+        referee = Referee(plan, connect(), stations[0].node.name, ledger, keeper, departure)
+        links = [connect() for _ in stations]
+        pool = stack.enter_context(ThreadPoolExecutor(len(stations), "elastic-agent"))
+        referee.start()
+        stack.callback(referee.dismiss)
+        try:
+            others = [
+                pool.submit(_serve, plan, station, link, departure, referee)
+                for station, link in zip(stations[1:], links[1:], strict=True)
+            ]
+            for other in others:
+                # Nothing replaces a node in this process, so the others must not wait for one.
+                other.add_done_callback(lambda done: done.exception() and setattr(departure, "is_due", True))
+            with contextlib.suppress(Leaving):
+                _serve(plan, stations[0], links[0], departure, referee)
+            referee.join()
+            for other in others:
+                with contextlib.suppress(Leaving):
+                    other.result()
+        except BaseException:
+            departure.is_due = departure.is_urgent = True
+            raise
+    if referee.error:
+        raise RetryableError(
+            f"The job cannot go on: {type(referee.error).__name__}: {referee.error}"
+        ) from referee.error
+    if not referee.decided:
+        raise Leaving
+    return referee.history

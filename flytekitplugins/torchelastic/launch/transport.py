@@ -1,0 +1,83 @@
+"""How the function and its inputs reach the workers, and rank 0's result comes back: pickles in files."""
+
+from __future__ import annotations
+
+import importlib
+import marshal
+import os
+import pickle
+import re
+import sys
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: Any, main_is_imported: bool) -> None:
+        super().__init__(file, protocol=5)
+        self._main_is_imported = main_is_imported
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):
+            # cloudpickle would replace the file's name, and tracebacks would lose their lines.
+            return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, type | types.FunctionType) and (home := self._home(value)):
+            named = getattr(sys.modules[home], value.__name__, None)
+            if named is value and home == "__main__":
+                return NotImplemented
+            if getattr(named, "task_function", None) is value:
+                return _task_function, (home, value.__name__)
+        torch = sys.modules.get("torch")
+        if torch and type(value) is torch.Tensor and _needs_copy(value, torch):
+            return value.detach().to("cpu", copy=True).requires_grad_(value.requires_grad).__reduce_ex__(5)
+        return super().reducer_override(value)
+
+    def _home(self, value: Any) -> str | None:
+        """The module of a class or function, if the other side can import it."""
+        name = value.__module__
+        return name if (self._main_is_imported if name == "__main__" else import_root(name)) else None
+
+
+def _needs_copy(tensor: Any, torch: Any) -> bool:
+    """A GPU tensor would make a CUDA context in the agent, and a view would take its whole storage along."""
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+        return tensor.is_cuda
+    return not tensor.is_cpu or tensor.untyped_storage().nbytes() > tensor.numel() * tensor.element_size()
+
+
+def _task_function(module: str, name: str) -> Callable:
+    return getattr(importlib.import_module(module), name).task_function
+
+
+def import_root(module: str | None) -> str | None:
+    """The folder from which a loaded module's name leads to its file. `pyflyte run` takes it off `sys.path`."""
+    file = getattr(sys.modules.get(module or ""), "__file__", None)
+    if not module or not file:
+        return None
+    path = Path(os.path.abspath(file))
+    parts = path.parent.parts if path.stem == "__init__" else path.with_suffix("").parts
+    names = tuple(module.split("."))
+    return str(Path(*parts[: -len(names)])) if parts[-len(names) :] == names else None
+
+
+def guarded_script(function: Callable) -> str | None:
+    """The script that defines `function`, if it has a `__main__` guard and so can be imported."""
+    file = getattr(sys.modules["__main__"], "__file__", None)
+    if function.__module__ != "__main__" or not file or not os.path.isfile(file):
+        return None
+    guard = re.search(rb"""^if\s+__name__\s*==\s*['"]__main__['"]""", Path(file).read_bytes(), re.MULTILINE)
+    return os.path.abspath(file) if guard else None
+
+
+def dump(value: object, path: Path, main_is_imported: bool = False) -> None:
+    with open(path, "wb") as file:
+        _Pickler(file, main_is_imported).dump(value)
+
+
+def load(path: Path) -> Any:
+    with open(path, "rb") as file:
+        return pickle.load(file)

@@ -1,0 +1,21 @@
+"""The plugin's logger. It is not flytekit's, which `pyflyte run` silences."""
+
+import logging
+import sys
+
+
+class _CurrentStderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            sys.stderr.write(self.format(record) + "\n")
+            sys.stderr.flush()
+        except (OSError, ValueError):
+            self.handleError(record)
+
+
+_handler = _CurrentStderr()
+_handler.setFormatter(logging.Formatter("%(asctime)s [elastic] %(levelname)s %(message)s", "%H:%M:%S"))
+log = logging.getLogger("flytekitplugins.torchelastic")
+log.addHandler(_handler)
+log.setLevel(logging.INFO)
+log.propagate = False

@@ -1,0 +1,146 @@
+"""The Flyte adapter: what an elastic task registers, and where its run begins."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from flyteidl.plugins.kubeflow import common_pb2, pytorch_pb2
+from flytekit import FlyteContext, FlyteContextManager, PodTemplate, PythonFunctionTask
+from flytekit.configuration import SerializationSettings
+from flytekit.core.node import Node
+from flytekit.models.literals import LiteralMap
+from flytekit.models.task import K8sPod
+from flytekitplugins.kfpytorch import RunPolicy
+from google.protobuf.json_format import MessageToDict
+
+from . import _flytekit, pod, review, values
+from .errors import ConfigWarning
+
+if TYPE_CHECKING:
+    from .config import Elastic
+
+
+class ElasticTask(_flytekit.FixedConfig, PythonFunctionTask):
+    """Runs its function on every rank of an elastic job."""
+
+    def __init__(self, task_config: Elastic, task_function: Callable, **kwargs: Any) -> None:
+        # A config may be shared and changed between tasks, and a subclass may skip __post_init__.
+        self.config = copy.copy(task_config)
+        self.config._normalise()
+        self.min_nodes, self.max_nodes = values.node_range("nnodes", self.config.nnodes)
+        task_type = "python-task" if self.max_nodes == 1 else "pytorch"
+        super().__init__(self.config, task_function, task_type=task_type, task_type_version=1, **kwargs)
+        if self.execution_mode != self.ExecutionBehavior.DEFAULT:
+            raise ValueError(f"Task {self.name}: Elastic cannot configure @dynamic. Give it to a @task called there.")
+        review.check_shared_memory(self)
+        for message in review.warnings_for(self):
+            warnings.warn(f"Task {self.name}: {message}", ConfigWarning, stacklevel=4)
+
+    @property
+    def pod_template(self) -> PodTemplate:
+        if self.explicit_template is not None:
+            return self.explicit_template
+        return pod.complete(self.config, mount=not self.shared_memory)
+
+    @pod_template.setter
+    def pod_template(self, template: PodTemplate | None) -> None:
+        self.explicit_template = template
+
+    @property
+    def shm_memory_limit(self) -> str | None:
+        """The size asked for shared memory, where it is held in memory and has one."""
+        if self.shared_memory:
+            return self.shared_memory if isinstance(self.shared_memory, str) else None
+        if self.explicit_template is None:
+            limit = self.config.dshm_size_limit
+            return str(limit) if limit and self.config.dshm_medium == "Memory" else None
+        volume = pod.empty_dir_at(self.explicit_template, self.config.dshm_mount_path)
+        return volume.size_limit if volume and volume.medium == "Memory" else None
+
+    @property
+    def requested_gpus(self) -> int:
+        gpus = str(self.resources.limits.gpu or self.resources.requests.gpu)
+        return int(gpus) if gpus.isdigit() else 0
+
+    def get_k8s_pod(self, settings: SerializationSettings) -> K8sPod:
+        view = copy.copy(self)
+        view.pod_template = pod.yield_nccl_variables(self.pod_template, {**(settings.env or {}), **self.environment})
+        k8s_pod = PythonFunctionTask.get_k8s_pod(view, settings)
+        for container in k8s_pod.pod_spec["containers"]:
+            if container["name"] == view.pod_template.primary_container_name and container.get("env"):
+                # A PyTorchJob refuses a repeated name. In a Pod the last one would win, as it does here.
+                container["env"] = list({variable["name"]: variable for variable in container["env"]}.values())
+        return k8s_pod
+
+    def get_custom(self, settings: SerializationSettings) -> dict[str, Any] | None:
+        if self.max_nodes == 1:
+            return super().get_custom(settings)
+        config = self.config
+        replaces_pods = config.max_restarts > 0 or self.min_nodes < self.max_nodes
+        # The wire format has no room for "auto" or "gpu". The pod works those out for itself.
+        workers = config.nproc_per_node if isinstance(config.nproc_per_node, int) else self.requested_gpus or 1
+        job = pytorch_pb2.DistributedPyTorchTrainingTask(
+            worker_replicas=pytorch_pb2.DistributedPyTorchTrainingReplicaSpec(
+                replicas=self.max_nodes,
+                restart_policy=common_pb2.RESTART_POLICY_ON_FAILURE if replaces_pods else None,
+            ),
+            elastic_config=pytorch_pb2.ElasticConfig(
+                rdzv_backend="c10d",
+                min_replicas=self.min_nodes,
+                max_replicas=self.max_nodes,
+                nproc_per_node=workers,
+                max_restarts=config.max_restarts,
+            ),
+            run_policy=self._run_policy(replaces_pods),
+        )
+        return MessageToDict(job)
+
+    def _run_policy(self, replaces_pods: bool) -> common_pb2.RunPolicy | None:
+        if self.config.run_policy is None and not replaces_pods:
+            return None
+        policy = self.config.run_policy or RunPolicy()
+        backoff_limit = policy.backoff_limit
+        if replaces_pods and backoff_limit is None:
+            # One fault can restart every container, and the operator fails the job on reaching the limit.
+            backoff_limit = min(self.max_nodes * (self.config.max_restarts + 1) + 1, 2**31 - 1)
+        elif replaces_pods and backoff_limit == 0:
+            # Flyte drops 0, which would leave no limit at all. To the operator, 1 means the same as 0.
+            backoff_limit = 1
+        return common_pb2.RunPolicy(
+            clean_pod_policy=policy.clean_pod_policy.value if policy.clean_pod_policy else None,
+            ttl_seconds_after_finished=policy.ttl_seconds_after_finished,
+            active_deadline_seconds=policy.active_deadline_seconds,
+            backoff_limit=backoff_limit,
+        )
+
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        promise = super().__call__(*args, **kwargs)
+        compiling = FlyteContextManager.current_context().compilation_state
+        if compiling and compiling.nodes and compiling.nodes[-1].flyte_entity is self:
+            # flytekit never shows a task its overrides, so the node's own method is the one place to see them.
+            node = compiling.nodes[-1]
+            node.with_overrides = functools.partial(self._override, node)
+        return promise
+
+    def _override(self, node: Node, *args: Any, **kwargs: Any) -> Node:
+        if kwargs.get("pod_template") is not None:
+            kwargs["pod_template"] = pod.yield_nccl_variables(kwargs["pod_template"], self.environment)
+        Node.with_overrides(node, *args, **kwargs)
+        if shared_memory := kwargs.get("shared_memory") or self.shared_memory:
+            review.check_single_mount(self.name, _flytekit.template_override(node) or self.pod_template, shared_memory)
+        return node
+
+    def dispatch_execute(self, ctx: FlyteContext, input_literal_map: LiteralMap) -> Any:
+        from .launch.verdict import guarded
+
+        with guarded(self, ctx):
+            return super().dispatch_execute(ctx, input_literal_map)
+
+    def execute(self, **kwargs: Any) -> Any:
+        from .launch.launcher import launch
+
+        return launch(self, kwargs)
