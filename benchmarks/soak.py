@@ -1,0 +1,79 @@
+"""Worker faults of mixed kinds at random ranks and moments, one in each round, under `pyflyte-execute`."""
+
+import argparse
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.harness import training
+from tests.harness.scenario import Scenario, worker_faults
+
+
+@dataclass
+class Result:
+    struck: int
+    rounds: int
+    steps: int
+    weights: list[float]
+    agent: list[tuple[int, int]]
+    """Worker 0's resident bytes and open descriptors, in each round that was seen."""
+
+
+def run(folder: Path, seed: int, faults: int, nodes: int, ranks: int, method: str, steps: int = 0) -> Result:
+    steps = steps or 3 * faults + 3
+    config = {"nnodes": nodes, "nproc_per_node": ranks // nodes, "max_restarts": faults, "start_method": method}
+    script = {"steps": steps, "sharded": True, "faults": worker_faults(seed, faults, ranks)}
+    agent: dict[int, tuple[int, int]] = {}
+    with Scenario(folder, config, script) as job:
+        process, deadline = job.start().pods[0], time.monotonic() + 200 + 20 * faults
+        while job.verdict is None and time.monotonic() < deadline:
+            if 0 < (seen := len(job.events("fault"))) < faults and seen not in agent:
+                top = process.tree()[0]
+                agent[seen] = (top.memory_info().rss, top.num_fds())
+            time.sleep(0.1)
+        verdict = job.finish(30)
+        if verdict.error:
+            raise RuntimeError(verdict.error)
+        return Result(
+            len(job.events("fault")),
+            job.events("step")[-1]["round"] + 1,
+            steps,
+            verdict.outputs["o0"],
+            list(agent.values()),
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, default in {"seed": 1, "faults": 100, "nodes": 2, "ranks": 4, "method": "forkserver"}.items():
+        parser.add_argument(f"--{name}", type=type(default), default=default)
+    options = vars(parser.parse_args())
+    with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
+        start = time.monotonic()
+        result = run(Path(first), **options)
+        print(f"{result.struck} faults, {result.rounds} rounds, {time.monotonic() - start:.0f} s")
+        calm = run(Path(second), **options | {"faults": 0}, steps=result.steps)
+    tenth = max(1, len(result.agent) // 10)
+    early, late = (
+        [max(column) for column in zip(*part, strict=True)] for part in (result.agent[:tenth], result.agent[-tenth:])
+    )
+    print(
+        f"agent, first tenth and last: {early[0] / 2**20:.1f} and {late[0] / 2**20:.1f} MiB, {early[1]} and {late[1]} descriptors"
+    )
+    checks = {
+        "no fault lost": result.struck == options["faults"] == result.rounds - 1,
+        "weights equal to an undisturbed run's": result.weights == calm.weights,
+        "weights as worked out in one process": max(
+            abs(a - b) for a, b in zip(result.weights, training.expected(result.steps), strict=True)
+        )
+        < 1e-9,
+        "memory and descriptors flat": late[0] < early[0] + 8 * 2**20 and late[1] <= early[1] + 8,
+    }
+    print(*(f"{name}: {passed}" for name, passed in checks.items()), sep="\n")
+    sys.exit(not all(checks.values()))
+
+
+if __name__ == "__main__":
+    main()

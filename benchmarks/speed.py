@@ -1,0 +1,160 @@
+"""This plugin, the stock one and torchrun, in turn on the same work. docs/benchmarks.md has the method."""
+
+import argparse
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import psutil
+
+from tests.harness.flyte import BIN, OURS, ROOT, STOCK, Attempt, define, wait_until
+from tests.harness.scenario import Scenario
+
+TASK = """
+from benchmarks.ddp import work
+
+@task(task_config=Elastic(**{config!r}))
+def train(folder: str, steps: int, hold: bool) -> None:
+    work(folder, steps, hold)
+
+if __name__ == "__main__":
+    work(sys.argv[1], int(sys.argv[2]), sys.argv[3] == "True")
+"""
+FLOOR = "import torch, torch._dynamo, flytekit, flytekitplugins.kfpytorch"
+
+
+@contextlib.contextmanager
+def running(launcher: str, ranks: int, steps: int = 1, hold: bool = False) -> Iterator[tuple[subprocess.Popen, Path]]:
+    with tempfile.TemporaryDirectory() as folder:
+        config = {"nproc_per_node": ranks} | ({"start_method": "fork"} if launcher == "fork" else {})
+        module = define(folder, TASK.format(config=config), STOCK if launcher == "stock" else OURS)
+        attempt = Attempt(folder, module.train, {"folder": folder, "steps": steps, "hold": hold})
+        torchrun = [
+            str(BIN / "torchrun"),
+            f"--nproc-per-node={ranks}",
+            "--rdzv-backend=c10d",
+            "--rdzv-endpoint=localhost:0",
+        ]
+        arguments = [folder, str(steps), str(hold)]
+        command = {
+            "floor": [sys.executable, "-c", FLOOR],
+            "torchrun": [*torchrun, module.__file__, *arguments],
+            "torchrun, no flytekit": [*torchrun, str(ROOT / "benchmarks" / "ddp.py"), *arguments],
+        }.get(launcher, attempt.command)
+        with open(Path(folder, "log"), "w") as log:
+            process = subprocess.Popen(command, env=attempt.environment, cwd=folder, stdout=log, stderr=log)
+        try:
+            yield process, Path(folder)
+        finally:
+            Path(folder, "release").touch()
+            process.wait(600)
+        if process.returncode or attempt.read().error or not (launcher == "floor" or Path(folder, "stamps").exists()):
+            raise RuntimeError(f"{launcher} failed:\n{Path(folder, 'log').read_text()}")
+
+
+def start_to_exit(launcher: str, ranks: int) -> float:
+    with running(launcher, ranks) as (process, _):
+        start = time.perf_counter()
+        process.wait()
+        return time.perf_counter() - start
+
+
+def memory(launcher: str, ranks: int) -> float:
+    with running(launcher, ranks, hold=True) as (process, folder):
+        wait_until((folder / "stamps").exists, "the first step", 600)
+        top = psutil.Process(process.pid)
+        return sum(each.memory_full_info().pss for each in [top, *top.children(recursive=True)]) / 2**20
+
+
+def steady_step(launcher: str, ranks: int) -> float:
+    with running(launcher, ranks, steps=1500) as (process, folder):
+        process.wait()
+        stamps = json.loads((folder / "stamps").read_text())[200:]
+        return (stamps[-1] - stamps[0]) / (len(stamps) - 1) * 1000
+
+
+def watching_cost(launcher: str, ranks: int) -> float:
+    """CPU time of the launcher's own processes while the ranks train, in percent of one core."""
+    with running(launcher, ranks, hold=True) as (process, folder):
+        wait_until((folder / "stamps").exists, "the first step")
+        top = psutil.Process(process.pid)
+        tasks = [Path(f"/proc/{each.pid}/task") for each in [top, *top.children(recursive=True)]]
+
+        def nanoseconds() -> int:
+            # A worker's main thread is the training; every other thread of the tree is overhead.
+            threads = [thread for task in tasks for thread in task.iterdir()]
+            mains = {task.parent.name for task in tasks[-ranks:]}
+            return sum(int((each / "schedstat").read_text().split()[0]) for each in threads if each.name not in mains)
+
+        time.sleep(2)
+        before = nanoseconds()
+        time.sleep(10)
+        return (nanoseconds() - before) / 1e8
+
+
+def fault_to_step(launcher: str, nodes: int) -> float:
+    config = {"nnodes": nodes, "nproc_per_node": 4 // nodes, "max_restarts": 1}
+    fault = {"round": 0, "rank": 3, "kind": "kill", "moment": "step", "after": 3}
+    options = {"plugin": OURS}
+    if launcher == "stock":
+        # Without this, the stock plugin's workers mostly fail to meet again, and there would be nothing to time.
+        options = {"plugin": STOCK, "environment": {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Scenario(Path(folder), config, {"steps": 6, "faults": [fault]}, **options) as job,
+    ):
+        job.start()
+        struck = wait_until(lambda: job.events("fault"), "the fault")[0]["time"]
+        resumed = wait_until(lambda: [each for each in job.events("resumed") if each["time"] > struck], "a restart")
+        steps = wait_until(lambda: [each for each in job.events("step") if each["time"] > resumed[0]["time"]], "a step")
+        return steps[0]["time"] - struck
+
+
+def compare(title: str, measure: Callable[[str, int], float], cases: list[tuple[str, int]], repeats: int) -> None:
+    """The first case is ours. Each repeat takes every case in turn, so that all meet the same noise."""
+    runs = [[measure(*case) for case in cases] for _ in range(repeats)]
+    columns = list(zip(*runs, strict=True))
+    print(title)
+    for (launcher, size), column in zip(cases, columns, strict=True):
+        ratio = statistics.median(columns[0]) / statistics.median(column)
+        spread = f"({min(column):.2f} to {max(column):.2f})"
+        print(
+            f"  {launcher + f' ({size})':26} {statistics.median(column):8.2f} {spread:22} first/this {ratio:.3f}",
+            flush=True,
+        )
+
+
+def main() -> None:
+    everyone = ["ours", "stock", "torchrun", "torchrun, no flytekit", "floor"]
+    measures = {
+        "start": ("Start to exit, s (ranks)", start_to_exit, [(each, 4) for each in everyone], 1),
+        "single": ("Start to exit, s (ranks)", start_to_exit, [("ours", 1), ("stock", 1)], 1),
+        "fork": ("Start to exit, s (ranks)", start_to_exit, [("fork", 4), ("floor", 1)], 1),
+        "restart1": ("Fault to next step, s (nodes)", fault_to_step, [("ours", 1), ("stock", 1)], 1),
+        "restart2": ("Fault to next step, s (nodes)", fault_to_step, [("ours", 2), ("stock", 2)], 1),
+        "step": ("Steady step, ms (ranks)", steady_step, [("ours", 2), ("torchrun", 2)], 2),
+        "watching": ("Watching, % of a core (ranks)", watching_cost, [("ours", 2), ("torchrun", 2)], 0),
+        "memory": ("Memory, MiB of PSS (ranks)", memory, [("ours", 8), ("stock", 8), ("torchrun", 8)], 0),
+        "ranks-time": ("Start to exit, s (ranks)", start_to_exit, [("ours", 40), ("ours", 4)], 0),
+        "ranks-memory": ("Memory, MiB of PSS (ranks)", memory, [("ours", 40), ("ours", 4)], 0),
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=measures, default=measures)
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    print(f"{os.cpu_count()} cores, Python {sys.version.split()[0]}")
+    for title, measure, cases, weight in (measures[name] for name in arguments.only):
+        compare(title, measure, cases, max(1, weight * arguments.repeats))
+
+
+if __name__ == "__main__":
+    main()

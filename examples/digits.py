@@ -1,0 +1,137 @@
+"""Classifies handwritten digits with DDP on two nodes: gloo on CPUs, NCCL on GPUs.
+
+pyflyte run examples/digits.py train
+pyflyte run examples/digits.py train --data FOLDER_OF_MNIST_IDX_FILES --epochs 3
+"""
+
+import gzip
+import math
+import os
+import signal
+import struct
+import threading
+from pathlib import Path
+from typing import NamedTuple
+
+import flytekit
+import torch
+import torch.distributed as dist
+from flytekit import FlyteDirectory, FlyteFile, Resources, task
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+from flytekitplugins.torchelastic import Elastic
+
+
+class Trained(NamedTuple):
+    model: FlyteFile
+    accuracy: float
+
+
+def read_idx(folder: Path, name: str) -> torch.Tensor:
+    # Copies of MNIST come packed or not, and with "-idx3" or ".idx3" in their names.
+    file = next((each for each in sorted(folder.rglob(f"{name}[-.]idx*")) if each.is_file()), None)
+    if file is None:
+        raise FileNotFoundError(f"{folder} has no {name}-idx*-ubyte or .gz. It needs MNIST's four IDX files.")
+    content = file.read_bytes()
+    content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+    if not content.startswith(b"\0\0\x08"):
+        raise ValueError(f"{file} is not an IDX file of bytes.")
+    shape = struct.unpack_from(f">{content[3]}I", content, 4)
+    if len(content) != 4 + 4 * len(shape) + math.prod(shape):
+        raise ValueError(f"{file} does not hold the {shape} values that it declares. Was its download cut short?")
+    return torch.frombuffer(bytearray(content), dtype=torch.uint8, offset=4 + 4 * len(shape)).reshape(shape)
+
+
+def load(data: FlyteDirectory | None) -> list[TensorDataset]:
+    """The training set and the held-out set."""
+    if data is not None:
+        folder = Path(data.download())
+        parts = [
+            (read_idx(folder, f"{part}-images") / 255, read_idx(folder, f"{part}-labels")) for part in ("train", "t10k")
+        ]
+    else:
+        from sklearn.datasets import load_digits
+
+        digits = load_digits()
+        images, labels = torch.tensor(digits.images) / 16, torch.tensor(digits.target)
+        order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+        parts = [(images[chosen], labels[chosen]) for chosen in (order[360:], order[:360])]
+    return [TensorDataset(images.unsqueeze(1).float(), labels.long()) for images, labels in parts]
+
+
+def network(side: int) -> nn.Module:
+    features = [nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
+    return nn.Sequential(*features, nn.Flatten(), nn.Linear(32 * (side // 2) ** 2, 64), nn.ReLU(), nn.Linear(64, 10))
+
+
+@torch.no_grad()
+def accuracy(model: nn.Module, test: TensorDataset, device: torch.device) -> float:
+    images, labels = (each[dist.get_rank() :: dist.get_world_size()].to(device) for each in test.tensors)
+    right = (torch.cat([model(batch).argmax(1) for batch in images.split(512)]) == labels).sum()
+    dist.all_reduce(right)
+    return right.item() / len(test)
+
+
+@task(
+    task_config=Elastic(nnodes=2, nproc_per_node=1, max_restarts=3, dshm_size_limit="512Mi"),
+    requests=Resources(cpu="1", mem="2Gi"),  # Add gpu="1" to train on a cluster's GPUs.
+)
+def train(epochs: int = 15, data: FlyteDirectory | None = None) -> Trained:
+    # When any pod is preempted, every rank gets SIGTERM, and the grace period to save.
+    told_to_stop = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: told_to_stop.set())
+    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    context, is_first = flytekit.current_context(), dist.get_rank() == 0
+    folder = Path(context.working_directory)
+
+    training, test = load(data)
+    torch.manual_seed(0)
+    model = network(side=training.tensors[0].shape[-1]).to(device)
+    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
+    first_epoch = first_batch = 0
+    if restored := context.checkpoint.restore():
+        state = torch.load(restored / "state.pt", map_location=device, weights_only=True)
+        model.load_state_dict(state["model"])
+        optimizer.load_state_dict(state["optimizer"])
+        first_epoch, first_batch = state["position"]
+        if is_first:
+            print(f"resuming at epoch {first_epoch + 1}, batch {first_batch + 1}")
+
+    def save(*position: int) -> None:
+        if is_first:
+            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "position": position}
+            torch.save(state, folder / "state.pt")
+            context.checkpoint.save(folder / "state.pt")
+
+    parallel = nn.parallel.DistributedDataParallel(model)
+    sampler = DistributedSampler(training)
+    loader = DataLoader(training, batch_size=32, sampler=sampler, num_workers=2, persistent_workers=True)
+    for epoch in range(first_epoch, epochs):
+        sampler.set_epoch(epoch)
+        for batch, (images, labels) in enumerate(loader):
+            if (epoch, batch) < (first_epoch, first_batch):
+                continue
+            # The signal reaches the ranks at different moments, so they agree on the batch to stop at.
+            stopping = torch.tensor(int(told_to_stop.is_set()), device=device)
+            dist.all_reduce(stopping)
+            if stopping:
+                save(epoch, batch)
+                raise SystemExit
+            optimizer.zero_grad()
+            loss = nn.functional.cross_entropy(parallel(images.to(device)), labels.to(device))
+            loss.backward()
+            optimizer.step()
+        score = accuracy(model, test, device)
+        save(epoch + 1, 0)
+        if is_first:
+            print(f"epoch {epoch + 1}/{epochs}: loss {loss.item():.4f}, test accuracy {score:.2%}")
+
+    score = accuracy(model, test, device)
+    if is_first:
+        torch.save(model.state_dict(), folder / "model.pt")
+    dist.destroy_process_group()
+    return Trained(FlyteFile(str(folder / "model.pt")), score)

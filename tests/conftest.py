@@ -1,0 +1,50 @@
+import contextlib
+import os
+import resource
+import textwrap
+
+import psutil
+import pytest
+import torch
+import torch._dynamo  # Imported once here, instead of in every test that forks workers.
+from hypothesis import settings
+
+from tests.harness import flyte
+
+settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
+settings.load_profile("seeded")
+# A process that has run a parallel operation cannot fork workers.
+torch.set_num_threads(1)
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+os.environ |= {"FLYTE_SDK_RICH_TRACEBACKS": "0", "AWS_EC2_METADATA_DISABLED": "true"}
+
+
+@pytest.fixture
+def define(tmp_path):
+    return lambda source: flyte.define(tmp_path, source)
+
+
+@pytest.fixture
+def elastic(define):
+    """Makes a task of a function's body. Forked workers start fastest, so they are the default."""
+
+    def make(body, returns="int", takes="", task="", **config):
+        lines = textwrap.indent(textwrap.dedent(body).strip(), "    ")
+        header = "import torch, torch.distributed as dist\nfrom flytekit import *\n"
+        decorator = f"@task(task_config=Elastic(**{ {'start_method': 'fork'} | config!r}), {task})"
+        prologue = 'rank, attempt = int(os.environ["RANK"]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])'
+        return define(f"{header}{decorator}\ndef work({takes}) -> {returns}:\n    {prologue}\n{lines}\n").work
+
+    return make
+
+
+@pytest.fixture(autouse=True)
+def no_process_is_left():
+    before = set(psutil.Process().children(recursive=True))
+    yield
+    left = []
+    for process in set(psutil.Process().children(recursive=True)) - before:
+        with contextlib.suppress(psutil.Error):
+            left.append(process.cmdline())
+            process.kill()
+    assert not left

@@ -1,0 +1,1 @@
+"""Runs tasks as a cluster would, for the tests and the benchmarks."""

@@ -1,0 +1,104 @@
+"""Host names, and on request a network, for pods on this one machine. Both live in namespaces of their own."""
+
+import functools
+import shlex
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+
+from .flyte import wait_until
+
+
+@functools.cache
+def _works(*command):
+    return bool(shutil.which(command[0])) and subprocess.run(command, capture_output=True).returncode == 0
+
+
+def has_namespaces():
+    return _works("unshare", "-r", "--uts", "--mount", "--pid", "--fork", "--mount-proc", "hostname", "probe")
+
+
+def has_networks():
+    return has_namespaces() and _works("unshare", "-r", "--net", "ip", "link", "add", "probe", "type", "bridge")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class Hosts:
+    """A name resolves only while its pod is there, as with a headless service."""
+
+    def __init__(self, folder, count, own_network=False):
+        self._hosts, self._resolver = Path(folder) / "hosts", Path(folder) / "nsswitch.conf"
+        self._resolver.write_text("hosts: files\n")
+        self._names, self._holders = {}, []
+        self._machines, self._spare = {index: index for index in range(count)}, count
+        self._subnet = "10.77.0" if own_network else "127.0.77"
+        self._write()
+        if own_network:
+            self._build_network(count + 1)
+
+    def _write(self):
+        lines = [f"{self._subnet}.{self._machines[index] + 1} {name}\n" for index, name in self._names.items()]
+        # In place and never empty, since running pods read it through a bind mount.
+        with open(self._hosts, "r+" if self._hosts.exists() else "w") as file:
+            file.write("".join(["127.0.0.1 localhost\n", *lines]).ljust(2000) + "\n")
+
+    def move(self, index):
+        """The pod's next start is on the spare machine."""
+        self._machines[index] = self._spare
+
+    def forget(self, index):
+        self._names.pop(index, None)
+        self._write()
+
+    def wrap(self, index, name, command):
+        """The command as process 1 of a pod. With no namespaces, it is left as it is."""
+        if not has_namespaces():
+            return command
+        self._names[index] = name
+        self._write()
+        script = (
+            f"hostname {name} && mount --bind {shlex.quote(str(self._hosts))} /etc/hosts && "
+            f'mount --bind {shlex.quote(str(self._resolver))} /etc/nsswitch.conf && exec "$@"'
+        )
+        outer = (
+            [*self._enter(self._holders[self._machines[index] + 1]), "unshare"] if self._holders else ["unshare", "-r"]
+        )
+        return [*outer, "--uts", "--mount", "--pid", "--kill-child", "--mount-proc", "sh", "-c", script, "sh", *command]
+
+    @staticmethod
+    def _enter(holder):
+        return ["nsenter", "-t", str(holder.pid), "--user", "--net", "--preserve-credentials"]
+
+    def _hold(self, *command):
+        holder = subprocess.Popen([*command, "sleep", "3600"])
+        self._holders.append(holder)
+        wait_until(lambda: Path(f"/proc/{holder.pid}/comm").read_text() == "sleep\n", "a network namespace")
+        return holder
+
+    def _ip(self, holder, *commands):
+        subprocess.run([*self._enter(holder), "ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
+
+    def _build_network(self, count):
+        switch = self._hold("unshare", "-r", "--net")
+        self._ip(switch, "link add switch type bridge", "link set switch up")
+        for index in range(count):
+            pod = self._hold(*self._enter(switch), "unshare", "--net")
+            self._ip(switch, f"link add port{index} type veth peer name eth0 netns {pod.pid}")
+            self._ip(switch, f"link set port{index} master switch up")
+            self._ip(pod, "link set lo up", f"addr add {self._subnet}.{index + 1}/24 dev eth0", "link set eth0 up")
+
+    def plug(self, index, connected):
+        """Unplugged, a pod's packets vanish and none of its connections is closed."""
+        self._ip(
+            self._holders[0], f"link set port{self._machines[index]} {'master switch' if connected else 'nomaster'}"
+        )
+
+    def close(self):
+        for holder in self._holders:
+            holder.kill()
+            holder.wait()

@@ -1,0 +1,254 @@
+import json
+import os
+import shutil
+import subprocess
+import urllib.request
+import uuid
+from pathlib import Path
+
+import pytest
+from flytekit import FlyteContextManager
+from flytekit.configuration import DataConfig, S3Config
+from flytekit.core.checkpointer import SyncCheckpoint
+from flytekit.core.data_persistence import FileAccessProvider
+from flytekit.exceptions.user import FlyteRecoverableException
+
+from flytekitplugins.torchelastic.blob import Blobs
+from flytekitplugins.torchelastic.checkpoint.handle import ElasticCheckpoint
+from flytekitplugins.torchelastic.checkpoint.keeper import Keeper
+from flytekitplugins.torchelastic.checkpoint.store import CheckpointStore
+from tests.harness import operator
+from tests.harness.flyte import Attempt, wait_until
+from tests.harness.hosts import free_port
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    if not shutil.which("minio"):
+        pytest.skip("needs minio on PATH (conda-forge's minio-server)")
+    folder, address = tmp_path_factory.mktemp("minio"), f"127.0.0.1:{free_port()}"
+    (folder / "bucket").mkdir()
+    config = S3Config(endpoint=f"http://{address}", access_key_id="tester", secret_access_key=uuid.uuid4().hex)
+    variables = {"MINIO_ROOT_USER": "tester", "MINIO_ROOT_PASSWORD": config.secret_access_key}
+    variables |= {"MINIO_BROWSER": "off", "MINIO_UPDATE": "off", "HOME": str(folder)}
+
+    def is_up():
+        try:
+            return urllib.request.urlopen(f"{config.endpoint}/minio/health/cluster", timeout=5)
+        except OSError:
+            return False
+
+    with subprocess.Popen(
+        ["minio", "server", "--quiet", "--address", address, folder], env=os.environ | variables
+    ) as server:
+        try:
+            wait_until(is_up, "minio")
+            yield config
+        finally:
+            server.kill()
+
+
+class Attempts:
+    """Plays the referee and the ranks."""
+
+    def __init__(self, files, root, scratch):
+        self.files, self.blobs, self.root, self.scratch = files, Blobs(files), root, scratch
+        self.number = -1
+
+    def prefix(self, number=None):
+        return f"{self.root}/raw-{self.number if number is None else number}"
+
+    def next_attempt(self, ranks=1):
+        self.number += 1
+        self.keeper = Keeper(
+            self.blobs,
+            self.prefix(),
+            self.prefix(self.number - 1) if self.number else None,
+            f"{self.root}/out/{self.number}",
+        )
+        self.keeper.adopt()
+        return self.next_round(ranks)
+
+    def next_round(self, ranks=1):
+        round_id, shared = self.keeper.begin_round(ranks), self.folder()
+        self.keeper.wait()
+        handles = [
+            ElasticCheckpoint(CheckpointStore(self.blobs, self.prefix()), round_id, rank, shared)
+            for rank in range(ranks)
+        ]
+        return handles if ranks > 1 else handles[0]
+
+    def folder(self, **files):
+        folder = self.scratch / uuid.uuid4().hex
+        folder.mkdir()
+        for name, text in files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_text(text)
+        return folder
+
+    def file(self, name, text):
+        return self.folder(**{name: text}) / name
+
+    def stored(self):
+        return [name for name in self.blobs.files(self.prefix()) if "/data/" in name]
+
+
+@pytest.fixture(params=["folder", "s3"])
+def attempts(request, tmp_path):
+    if request.param == "folder":
+        return Attempts(FileAccessProvider(tmp_path, str(tmp_path)), f"{tmp_path}/store", tmp_path)
+    files = FileAccessProvider(tmp_path, "s3://bucket", DataConfig(s3=request.getfixturevalue("s3")))
+    return Attempts(files, f"s3://bucket/{uuid.uuid4().hex}", tmp_path)
+
+
+def contents(checkpoint, into=None):
+    folder = checkpoint.restore(into)
+    return folder and {str(file.relative_to(folder)): file.read_text() for file in folder.rglob("*") if file.is_file()}
+
+
+def cut_off(attempts, mocker, save):
+    """Only the first file of the save gets through."""
+
+    def upload(paths, uris):
+        Blobs(attempts.files).upload(paths[:1], uris[:1])
+        raise KeyboardInterrupt
+
+    patch = mocker.patch.object(attempts.blobs, "upload", upload)
+    with pytest.raises(KeyboardInterrupt):
+        save()
+    mocker.stop(patch)
+
+
+def test_with_no_checkpoint_there_is_none(attempts):
+    for checkpoint in (attempts.next_attempt(), attempts.next_round(), attempts.next_attempt()):
+        assert (checkpoint.prev_exists(), checkpoint.read(), checkpoint.restore()) == (False, None, None)
+
+
+def test_the_newest_survives_restarts_and_attempts_that_never_saved(attempts):
+    checkpoint = attempts.next_attempt()
+    for content in (b"1", b"2"):
+        checkpoint.write(content)
+        assert checkpoint.read() == content
+    assert attempts.next_round().read() == attempts.next_attempt().read() == attempts.next_attempt().read() == b"2"
+    attempts.next_round().write(b"3")
+    assert attempts.next_attempt().read() == b"3"
+
+
+def test_it_survives_an_attempt_that_never_ran(attempts, monkeypatch):
+    monkeypatch.setenv("FLYTE_ATTEMPT_NUMBER", "0")
+    attempts.next_attempt().write(b"1")
+    attempts.number += 1
+    monkeypatch.setenv("FLYTE_ATTEMPT_NUMBER", "2")
+    assert attempts.next_attempt().read() == b"1"
+
+
+def test_a_folder_comes_back_whole_and_without_its_predecessors_files(attempts, mocker, tmp_path):
+    checkpoint, whole = attempts.next_attempt(), {"a [1]*.pt": "2", "sub/b é#?.pt": "2"}
+    checkpoint.save(attempts.folder(old="1"))
+    checkpoint.save(str(attempts.folder(**whole)))
+    cut_off(attempts, mocker, lambda: checkpoint.save(attempts.folder(**dict.fromkeys(whole, "3"))))
+    assert contents(attempts.next_round()) == contents(attempts.next_attempt(), tmp_path / "chosen") == whole
+
+
+def test_shards_come_back_from_one_step(attempts, mocker):
+    def save(rank, step):
+        ranks[rank].save(attempts.file(f"rank{rank}.pt", step))
+
+    ranks = attempts.next_attempt(2)
+    save(0, "0")
+    cut_off(attempts, mocker, lambda: save(1, "0"))
+    ranks = attempts.next_round(2)
+    assert contents(ranks[0]) is None
+    for rank, step in [(0, "1"), (1, "1"), (1, "2"), (0, "2"), (0, "3")]:
+        save(rank, step)
+    ranks = attempts.next_round(2)
+    assert contents(ranks[1]) == {"rank0.pt": "2", "rank1.pt": "2"}
+    save(1, "3")
+    assert contents(attempts.next_attempt(2)[0]) == {"rank0.pt": "2", "rank1.pt": "2"}
+
+
+def test_after_shrinking_the_shards_of_ranks_that_are_gone_last_until_the_next_save(attempts):
+    for rank, checkpoint in enumerate(attempts.next_attempt(2)):
+        checkpoint.save(attempts.file(f"rank{rank}.pt", "1"))
+    checkpoint = attempts.next_round(1)
+    assert len(contents(checkpoint)) == 2
+    checkpoint.save(attempts.file("rank0.pt", "2"))
+    assert contents(attempts.next_round(1)) == {"rank0.pt": "2"}
+
+
+def test_all_ranks_resume_from_the_same_checkpoint_though_one_has_saved_already(attempts):
+    attempts.next_attempt().write(b"1")
+    quick, slow = attempts.next_round(2)
+    quick.write(b"2")
+    assert slow.read() == b"1"
+
+
+def test_different_names_are_all_kept_and_storage_does_not_grow(attempts):
+    checkpoint = attempts.next_attempt()
+    for step in range(8):
+        checkpoint.save(attempts.file("optimizer.pt", str(step)))
+        checkpoint.save(attempts.file(f"model-step-{step}.pt", str(step)))
+    assert len(attempts.stored()) == 4
+    assert contents(attempts.next_round()) == {"optimizer.pt": "7", "model-step-7.pt": "7"}
+    assert len(attempts.stored()) == 2
+
+
+def test_a_worker_of_an_earlier_round_cannot_change_the_checkpoint(attempts):
+    zombie = attempts.next_attempt()
+    zombie.write(b"1")
+    zombie.write(b"2")
+    attempts.next_round()
+    for _ in range(3):
+        with pytest.raises(FlyteRecoverableException, match="gone on without"):
+            zombie.write(b"stale")
+    assert attempts.next_round().read() == b"2"
+
+
+def test_what_the_stock_plugin_saved_is_restored(attempts):
+    attempts.number = 0
+    with FlyteContextManager.with_context(FlyteContextManager.current_context().with_file_access(attempts.files)):
+        SyncCheckpoint(attempts.prefix()).save(attempts.folder(**{"a": "1", "sub/b": "1"}))
+        SyncCheckpoint(attempts.prefix()).write(b"bytes")
+    checkpoint = attempts.next_attempt()
+    assert (checkpoint.read(), contents(checkpoint)) == (b"bytes", {"a": "1", "sub/b": "1", "_dst_cp": "bytes"})
+    checkpoint.save(attempts.folder(c="2"))
+    assert contents(attempts.next_round()) == {"c": "2"}
+    assert len(attempts.blobs.files(attempts.prefix(0))) == 3
+
+
+def test_format_1_opens_and_a_later_format_is_refused(attempts):
+    attempts.number, root = 0, f"{attempts.prefix(0)}/_elastic"
+    saves = [
+        {"rank": 0, "slot": name, "root": f"{root}/data/r.{name}", "files": [name], "count": 1, "time": 1.0}
+        for name in "ab"
+    ]
+    index = {"format": 1, "round": "r", "ranks": 1, "saves": saves[:1]}
+    stored = {"index.json": json.dumps(index), "journals/r/0.json": json.dumps({"slots": {"b": saves[1:]}})}
+    for name, content in (stored | {"data/r.a/a": "A", "data/r.b/b": "B"}).items():
+        attempts.blobs.write(f"{root}/{name}", content)
+    assert contents(attempts.next_attempt()) == {"a": "A", "b": "B"}
+    attempts.blobs.write(f"{attempts.prefix()}/_elastic/index.json", json.dumps(index | {"format": 2}))
+    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
+        attempts.next_attempt()
+
+
+def test_real_workers_resume_from_s3_after_a_restart_and_a_retry(s3, elastic, tmp_path):
+    body = """
+        dist.init_process_group("gloo")
+        checkpoint = flytekit.current_context().checkpoint
+        trail = (checkpoint.read() or b"").decode() + f"[{os.environ['FLYTE_ATTEMPT_NUMBER']}.{attempt}]"
+        if rank == 0:
+            checkpoint.write(trail.encode())
+        dist.barrier()
+        if os.environ["FLYTE_ATTEMPT_NUMBER"] == "0":
+            os.abort()
+        return trail
+        """
+    work, raw = elastic(body, "str", nproc_per_node=2, max_restarts=1), f"s3://bucket/{uuid.uuid4().hex}"
+    keys = {"ENDPOINT": s3.endpoint, "ACCESS_KEY_ID": s3.access_key_id, "SECRET_ACCESS_KEY": s3.secret_access_key}
+    environment = {f"FLYTE_AWS_{name}": value for name, value in keys.items()}
+    first = Attempt(tmp_path, work, raw=raw)
+    assert operator.run(first, environment=environment).verdict.retryable
+    second = Attempt(tmp_path, work, number=1, previous=first, raw=raw)
+    assert operator.run(second, environment=environment).verdict.outputs == {"o0": "[0.0][0.1][1.0]"}
+    assert not list(Path(tmp_path).glob("raw-*"))
