@@ -38,6 +38,7 @@ setup(
             "pytest-timeout",
             "pytest-xdist",
             "scikit-learn",
+            "setuptools>=70.1",
         ],
         "dev": [
             "flytekitplugins-kfmpi<2",

@@ -45,6 +45,8 @@ def no_process_is_left():
     left = []
     for process in set(psutil.Process().children(recursive=True)) - before:
         with contextlib.suppress(psutil.Error):
-            left.append(process.cmdline())
-            process.kill()
+            # A module's fixture ends this one.
+            if process.name() != "minio":
+                left.append(process.cmdline())
+                process.kill()
     assert not left

@@ -101,6 +101,10 @@ class Activity(Record):
 class Beat(Record):
     count: int = 0
     call: int = 0
+    ready: bool = False
+    """Whether the node could start its workers at once."""
+    obstacle: Failure | None = None
+    """Why it never will."""
     leaving: bool = False
     activity: Activity = field(default_factory=Activity)
 
@@ -111,8 +115,6 @@ class Check(Record):
     status: str
     """One of "ok", "warn" and "fail"."""
     detail: str
-    final: bool = False
-    """Whether another machine would fail it too."""
 
 
 @dataclass

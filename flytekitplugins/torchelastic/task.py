@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
+import traceback
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -38,7 +40,7 @@ class ElasticTask(_flytekit.FixedConfig, PythonFunctionTask):
             raise ValueError(f"Task {self.name}: Elastic cannot configure @dynamic. Give it to a @task called there.")
         review.check_shared_memory(self)
         for message in review.warnings_for(self):
-            warnings.warn(f"Task {self.name}: {message}", ConfigWarning, stacklevel=4)
+            warnings.warn(f"Task {self.name}: {message}", ConfigWarning, stacklevel=_users_stack_level())
 
     @property
     def pod_template(self) -> PodTemplate:
@@ -144,3 +146,9 @@ class ElasticTask(_flytekit.FixedConfig, PythonFunctionTask):
         from .launch.launcher import launch
 
         return launch(self, kwargs)
+
+
+def _users_stack_level() -> int:
+    """flytekit is one frame deeper for `task(function, ...)` than for `@task(...)`."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next((level for level, name in enumerate(modules) if not name.startswith("flytekit")), 1)

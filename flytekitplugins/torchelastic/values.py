@@ -88,13 +88,18 @@ def size_in_bytes(quantity: object) -> int:
     return math.ceil(parse_quantity(quantity))
 
 
+def _is_size(text: str) -> bool:
+    return bool(_QUANTITY.fullmatch(text)) and 1 <= parse_quantity(text) < 2**63
+
+
 def size(field: str, value: object) -> str:
     number = _as_int(value)
     text = str(value if number is None else number).strip()
-    if _QUANTITY.fullmatch(text) and not isinstance(value, float) and 1 <= parse_quantity(text) < 2**63:
+    if _is_size(text) and not (isinstance(value, float) and number is None):
         return text
     misspelt = _MISSPELT_SIZE.fullmatch(text)
-    likely = f"{misspelt[1]}{misspelt[2].upper()}i" if misspelt and float(misspelt[1]) else "16Gi"
+    likely = f"{misspelt[1]}{misspelt[2].upper()}i" if misspelt else ""
+    likely = likely if _is_size(likely) else "16Gi"
     if re.fullmatch(r"[\d.]+m", text):
         problem = "counts thousandths of a byte, since 'm' is milli in Kubernetes"
     elif _QUANTITY.fullmatch(text.removeprefix("-")) and not isinstance(value, float):

@@ -114,10 +114,3 @@ def absence(names: Sequence[str], plan: Plan, unreachable: str | None = None) ->
         "If they are running, check that DNS, NetworkPolicy or a service mesh lets them reach that address."
     )
     return Failure(Kind.ABSENT, summary, hints=[hint])
-
-
-def unfitness(nodes: Sequence[Node]) -> Failure:
-    check = nodes[0].failed[0]
-    summary = f"{text.listing([node.name for node in nodes])} cannot run the workers: {check.detail}"
-    hints = [] if check.name == "workers" else ["Elastic(preflight=False) skips this check."]
-    return Failure(Kind.BAD_SETUP if check.final else Kind.BAD_NODE, summary, hints=hints)

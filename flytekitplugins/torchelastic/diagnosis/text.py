@@ -19,6 +19,8 @@ def is_secret_name(name: str) -> bool:
 
 def redact(text: str, requested: Iterable[str] = ()) -> str:
     """Hides the task's secrets, variables that are named like one, and passwords in URLs."""
+    # Protobuf refuses lone surrogates, which undecodable file names bring.
+    text = text.encode(errors="backslashreplace").decode()
     secrets = {*requested, *(value.strip() for name, value in os.environ.items() if is_secret_name(name))}
     # A secret of several lines may be indented, or shown as a repr.
     parts = {part.strip() for secret in secrets for part in secret.splitlines()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import shutil
 import threading
@@ -23,8 +24,10 @@ from torch.distributed.elastic.agent.server.api import (
 from torch.distributed.elastic.events import Event, EventSource
 
 from ..diagnosis.hints import Advisor
+from ..diagnosis.text import redact
+from ..errors import ElasticError, RetryableError
 from ..log import log
-from ..records import Activity, Beat, Kind, Node, Report, Sighting
+from ..records import Activity, Beat, Failure, Kind, Node, Report, Sighting
 from . import board, transport, worker
 from .board import Alarm, Board, Look, RoundCall
 from .forkserver import ForkServer
@@ -80,11 +83,15 @@ class Agent(SimpleElasticAgent):
         self._alarms: list[Alarm] = []
         self._raised: set[Alarm] = set()
         self._ranks: Ranks | None = None
+        self._ready = False
+        self._obstacle: Failure | None = None
+        self._beats, self._beating = itertools.count(1), threading.Lock()
         self._stopped = threading.Event()
-        self._heart = threading.Thread(target=self._beat, name="elastic-heart", daemon=True)
+        self._heart = threading.Thread(target=self._keep_beating, name="elastic-heart", daemon=True)
 
     def _invoke_run(self, role: str = "default") -> RunResult:
         self._enrol()
+        self._prepare()
         group = self.get_worker_group()
         while self._await_call():
             group.spec.rdzv_handler = RoundRendezvous(self._plan, self._link, self._call, self.id, self._check)
@@ -110,14 +117,32 @@ class Agent(SimpleElasticAgent):
         self._heart.start()
         self._nudge()
 
+    def _prepare(self) -> None:
+        """A node is not called before its libraries are imported, or a running job would stop to wait for that."""
+        node = self._station.node
+        if node.failed:
+            summary, hint = f"{node.name}: {node.failed[0].detail}", "Elastic(preflight=False) skips this check."
+            self._obstacle = Failure(Kind.BAD_NODE, summary, node=node.name, hints=[hint])
+        try:
+            while not (self._ready or self._obstacle or self._departure.is_due):
+                self._ready = self._station.server.is_ready(0.1)
+        except ElasticError as error:
+            kind = Kind.BAD_NODE if isinstance(error, RetryableError) else Kind.BAD_SETUP
+            self._obstacle = Failure(kind, f"{node.name}: {redact(str(error))}", node=node.name)
+        self._beat()
+        self._nudge()
+
     def _beat(self) -> None:
-        count = 0
+        with self._beating:
+            call, ranks = self._call.call, self._ranks
+            activity = ranks.activity() if ranks else Activity()
+            beat = Beat(next(self._beats), call, self._ready, self._obstacle, self._departure.is_due, activity)
+            self._link.call("set", board.beat_key(self.id), beat.to_json())
+
+    def _keep_beating(self) -> None:
         with contextlib.suppress(StoreLost):
             while not self._stopped.wait(self._plan.beat_interval):
-                count += 1
-                call, ranks = self._call.call, self._ranks
-                beat = Beat(count, call, self._departure.is_due, ranks.activity() if ranks else Activity())
-                self._link.call("set", board.beat_key(self.id), beat.to_json())
+                self._beat()
 
     def _await_call(self) -> bool:
         pause, reminders, seen = Pause(), 0, self._call.call

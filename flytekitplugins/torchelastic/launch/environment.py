@@ -26,10 +26,11 @@ def task_environment(task: ElasticTask, in_pod: bool) -> dict[str, str]:
     registered = pod.nccl_value(own) or pod.nccl_value(template)
     if registered is None and task.explicit_template is None:
         registered = pod.nccl_default(task.config)
-    given = [sources[0][name] for name in pod.NCCL_VARIABLES if name in sources[0]]
+    source = sources[0] if pod.nccl_value(sources[0]) else sources[1]
+    given = [source[name] for name in pod.NCCL_VARIABLES if source.get(name)]
     # Where the two names differ, the one that is no longer as registered is the one that the user set.
     changed = [value for value in given if value != registered]
-    value = next(iter(changed + given), None) or pod.nccl_value(sources[1]) or registered
+    value = next(iter(changed + given), registered)
     if value is None:
         # As torchrun does.
         return environment | {pod.NCCL_VARIABLES[0]: "1"}

@@ -37,6 +37,7 @@ from ..log import log
 from . import worker
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_IMPORT_PATIENCE = 900
 # The first optimizer imports torch._dynamo, which takes seconds.
 _ALWAYS_PRELOADED = ("torch", "torch.distributed", "torch._dynamo")
 
@@ -55,7 +56,7 @@ class ForkServer:
 
     def _launch(self) -> None:
         ours, theirs = socket.socketpair()
-        self._ready, self._process = False, None
+        self._ready, self._process, self._launched_at = False, None, time.monotonic()
         arguments = (theirs.fileno(), os.getpid(), self._method, self._preload, self._path)
         if self._method == "forkserver":
             self._process = subprocess.Popen(
@@ -90,6 +91,8 @@ class ForkServer:
             if note:
                 log.warning(note)
             self._ready = True
+        if not self._ready and time.monotonic() - self._launched_at > _IMPORT_PATIENCE:
+            raise RetryableError(f"Importing torch and {self._preload} has not ended in {_IMPORT_PATIENCE} s.")
         return self._ready
 
     def start(self, assignments: Sequence[str]) -> list[int] | None:

@@ -46,22 +46,11 @@ def run_in_job(plan: Plan, station: Station, ledger: SharedLedger, keeper: Keepe
             return _host(plan, reached, [station], ledger, keeper, departure)
         try:
             with contextlib.closing(reached):
-                _serve(plan, station, reached, departure)
+                Agent(plan, station, reached, departure).run()
         except StoreLost as error:
             log.warning("Lost the store at %s (%s). This node's workers are stopped.", plan.address, error)
         else:
             standby.await_host_exit()
-
-
-def _serve(plan: Plan, station: Station, link: Link, departure: Departure, referee: Referee | None = None) -> None:
-    try:
-        while not station.server.is_ready(0.1):
-            if departure.is_due:
-                raise Leaving
-    except ElasticError as error:
-        # The referee ends the job on it, as on any failed check.
-        station.node.checks.append(Check("workers", "fail", str(error), final=not isinstance(error, RetryableError)))
-    Agent(plan, station, link, departure, referee.nudge if referee else lambda: None).run()
 
 
 def _host(
@@ -81,14 +70,14 @@ def _host(
         stack.callback(referee.dismiss)
         try:
             others = [
-                pool.submit(_serve, plan, station, link, departure, referee)
+                pool.submit(Agent(plan, station, link, departure, referee.nudge).run)
                 for station, link in zip(stations[1:], links[1:], strict=True)
             ]
             for other in others:
                 # Nothing replaces a node in this process, so the others must not wait for one.
                 other.add_done_callback(lambda done: done.exception() and setattr(departure, "is_due", True))
             with contextlib.suppress(Leaving):
-                _serve(plan, stations[0], links[0], departure, referee)
+                Agent(plan, stations[0], links[0], departure, referee.nudge).run()
             referee.join()
             for other in others:
                 with contextlib.suppress(Leaving):

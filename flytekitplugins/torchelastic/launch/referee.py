@@ -82,37 +82,37 @@ class Referee(threading.Thread):
 
     def _gather(self) -> list[str] | None:
         """The agents of the next round. None if this pod leaves, or with an obstacle in the history."""
-        plan, rounds = self._plan, self.history.rounds
-        since, quorum_since, reminders = time.monotonic(), None, 0
+        plan, roster, rounds = self._plan, self._roster, self.history.rounds
+        since, quorum_since, has_logged = time.monotonic(), None, False
         # After the first round the nodes that are left are known, unless the store that knew them is new.
         awaited = plan.min_nodes if self._board.call else len(rounds[-1].nodes) if rounds else plan.max_nodes
         while not self._departure.is_due:
-            self._roster.refresh()
-            agents, now = self._roster.available()[: plan.max_nodes], time.monotonic()
-            nodes, unfit = [self._roster.node(agent) for agent in agents], self._roster.unfit()
-            self.history.nodes.update((node.name, node) for node in nodes + unfit)
-            names = [node.name for node in nodes]
-            if plan.max_nodes - len(unfit) < plan.min_nodes or any(node.name == self._host for node in unfit):
-                self.history.obstacle = judge.unfitness(unfit)
+            roster.refresh()
+            agents, present, now = roster.available()[: plan.max_nodes], roster.present(), time.monotonic()
+            self.history.nodes.update((node.name, node) for node in map(roster.node, present))
+            obstacles = [obstacle for agent in present if (obstacle := roster.beat(agent).obstacle)]
+            names = [roster.node(agent).name for agent in present if not roster.beat(agent).obstacle]
+            if plan.max_nodes - len(obstacles) < plan.min_nodes or any(each.node == self._host for each in obstacles):
+                self.history.obstacle = obstacles[0]
                 return None
-            if len(agents) >= plan.min_nodes and names[0] == self._host:
-                quorum_since = quorum_since or now
-                if len(agents) >= awaited or now - quorum_since >= plan.last_call_timeout:
-                    return agents
-            elif now - since >= plan.join_timeout:
+            if len(names) < plan.min_nodes and self._host in names and now - since >= plan.join_timeout:
                 self.history.obstacle = judge.absence(names, plan)
                 return None
-            else:
-                quorum_since = None
+            has_quorum = len(agents) >= plan.min_nodes and roster.node(agents[0]).name == self._host
+            quorum_since = (quorum_since or now) if has_quorum else None
+            if quorum_since and (
+                len(agents) + len(obstacles) >= awaited or now - quorum_since >= plan.last_call_timeout
+            ):
+                return agents
             waiting_for = (
-                f"Waiting for nodes at {plan.address}: {len(agents)} of {max(awaited, plan.min_nodes)} are here "
-                f"({listing(names)}); join_timeout is {plan.join_timeout:g} s."
+                f"Waiting for nodes at {plan.address}: {len(names)} of {max(awaited, plan.min_nodes)} are here "
+                f"({listing(names)}), {len(agents)} ready; join_timeout is {plan.join_timeout:g} s."
             )
             if waiting_for != self._board.waiting_for:
                 self._board.waiting_for = waiting_for
                 self._post()
-            if not reminders and now - since > 3 and self._host in names:
-                reminders += 1
+            if not has_logged and now - since > 3 and agents and len(names) < awaited:
+                has_logged = True
                 log.info("%s", waiting_for)
             self._rest(since, 0.25)
         return None

@@ -61,16 +61,16 @@ class Roster:
         heard = entry.node.name == self._host or self._refreshed_at - entry.heard_at < self._lease
         return heard and agent not in self._gone
 
-    def unfit(self) -> list[Node]:
-        """The nodes that have failed a check."""
-        return [entry.node for agent, entry in self._entries.items() if self.is_alive(agent) and entry.node.failed]
-
-    def available(self) -> list[str]:
-        """The agents that could join a round: the host's first, then by name, with numbers in their order."""
+    def present(self) -> list[str]:
+        """The agents that are here to stay: the host's first, then by name, with numbers in their order."""
 
         def place(agent: str) -> tuple[bool, list[str]]:
             name = self.node(agent).name
             return name != self._host, [part.zfill(9) for part in re.split(r"(\d+)", name)]
 
-        present = (agent for agent in self._entries if self.is_alive(agent) and not self.beat(agent).leaving)
-        return sorted((agent for agent in present if not self.node(agent).failed), key=place)
+        return sorted(
+            (each for each in self._entries if self.is_alive(each) and not self.beat(each).leaving), key=place
+        )
+
+    def available(self) -> list[str]:
+        return [agent for agent in self.present() if self.beat(agent).ready]

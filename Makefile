@@ -1,0 +1,56 @@
+PYTHON ?= python3
+VENV ?= .venv
+TORCH := torch==2.13.0
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+# The sandbox's own registry.
+IMAGE ?= localhost:30000/torchelastic:0.1.0
+
+.PHONY: example test lint test-cluster test-image test-versions sandbox test-sandbox bench wheel
+
+$(VENV)/.example: setup.py
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet $(TORCH) --editable '.[examples]'
+	touch $@
+
+$(VENV)/.test: $(VENV)/.example
+	$(BIN)/pip install --quiet $(TORCH) --editable '.[examples,test,dev]'
+	touch $@
+
+example: $(VENV)/.example
+	$(BIN)/pyflyte run examples/digits.py train
+
+# The tests mostly wait for processes, so there are more runners than a small machine has cores.
+test: $(VENV)/.test
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-cluster: $(VENV)/.test
+	$(BIN)/pytest -m cluster tests/cluster
+
+test-image: $(VENV)/.test
+	$(BIN)/pytest -m image tests/cluster
+
+test-versions:
+	.ci/versions $(ONLY)
+
+sandbox: $(VENV)/.example
+	sandbox/up $(IMAGE)
+
+test-sandbox: $(VENV)/.test
+	IMAGE=$(IMAGE) $(BIN)/pytest -m sandbox tests/test_sandbox.py
+
+bench: $(VENV)/.test
+	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.soak
+	$(BIN)/python -m benchmarks.chaos
+	$(BIN)/python -m benchmarks.chaos --stock
+	$(BIN)/python -m benchmarks.nodes
+
+wheel: $(VENV)/.example
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .

@@ -1,0 +1,49 @@
+"""How the rendezvous and the store's traffic grow with the number of nodes."""
+
+import argparse
+import re
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from tests.harness.flyte import wait_until
+from tests.harness.scenario import NodeFault, Scenario
+
+
+def store_bytes(port: int) -> int:
+    """Both directions, over all of the store's connections."""
+    sockets = subprocess.check_output(["ss", "-Htin", f"sport = :{port}"], text=True)
+    return sum(int(count) for count in re.findall(r"bytes_(?:sent|received):(\d+)", sockets))
+
+
+def measure(nodes: int) -> None:
+    config = {"nnodes": nodes, "max_restarts": 1, "start_method": "fork"}
+    script = {"steps": 4, "faults": [{"round": 0, "rank": nodes - 1, "kind": "kill", "moment": "step", "after": 1}]}
+    holds = [NodeFault(1, "", 0), NodeFault(2, "", 0)]
+    with tempfile.TemporaryDirectory() as folder, Scenario(Path(folder), config, script, holds) as job:
+        job.start()
+        wait_until(lambda: len(job.events("held")) == nodes, "all nodes", 600)
+        before = store_bytes(job.port)
+        time.sleep(10)
+        steady = (store_bytes(job.port) - before) / 10
+        before = store_bytes(job.port)
+        job.release(1)
+        job.await_hold(2)
+        restart = store_bytes(job.port) - before
+        seconds = job.events("resumed")[-1]["time"] - job.events("fault")[0]["time"]
+        job.release(2)
+        if error := job.finish().error:
+            raise RuntimeError(error)
+    print(
+        f"{nodes:3} nodes: fault to regrouped {seconds:.2f} s and {restart / 1024 / nodes:.0f} KiB a node; "
+        f"steady {steady / 1024 / nodes:.1f} KiB/s a node",
+        flush=True,
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("nodes", type=int, nargs="*", default=[2, 4, 8, 16])
+    for count in parser.parse_args().nodes:
+        measure(count)

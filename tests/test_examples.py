@@ -1,0 +1,100 @@
+import gzip
+import importlib.util
+import re
+import struct
+import subprocess
+import tarfile
+
+import pytest
+import torch
+from flyteidl.admin.task_pb2 import TaskSpec
+
+from examples import digits
+from flytekitplugins.torchelastic.pod import NCCL_VARIABLES
+from tests.harness.flyte import BIN, ROOT, Attempt, register, wait_until
+from tests.harness.operator import Job
+
+
+def needs(module):
+    return pytest.mark.skipif(not importlib.util.find_spec(module), reason=f"needs {module}")
+
+
+def pyflyte(*arguments):
+    return subprocess.check_output([BIN / "pyflyte", *map(str, arguments)], cwd=ROOT, text=True)
+
+
+def test_digits_under_pyflyte_run():
+    output = pyflyte("run", "examples/digits.py", "train")
+    model, accuracy = re.search(r"model=(.*), accuracy=([\d.]+)", output).groups()
+    assert float(accuracy) >= 0.97 and "epoch 15/15" in output
+    digits.network(8).load_state_dict(torch.load(model, weights_only=True))
+
+
+def test_digits_saves_on_preemption_and_resumes(tmp_path):
+    with Job(Attempt(tmp_path, digits.train, {"epochs": 15, "data": None})).start() as job:
+        wait_until(lambda: "epoch 1/15" in job.log(0), "the first epoch")
+        job.delete(1, 15)
+        assert job.finish().outputs["accuracy"] >= 0.97
+        assert "resuming at epoch" in job.log(0) and job.log(0).count("epoch 1/15") == 1
+
+
+def test_digits_reads_idx_files_as_they_come_and_names_what_is_wrong(tmp_path):
+    images = b"\0\0\x08\x03" + struct.pack(">3I", 2, 2, 2) + bytes(range(8))
+    (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(gzip.compress(images))
+    (tmp_path / "t10k-images.idx3-ubyte").write_bytes(images)
+    (tmp_path / "train-labels-idx1-ubyte").write_bytes(images[:-1])
+    for name in ("train-images", "t10k-images"):
+        assert digits.read_idx(tmp_path, name).tolist() == [[[0, 1], [2, 3]], [[4, 5], [6, 7]]]
+    with pytest.raises(ValueError, match="cut short"):
+        digits.read_idx(tmp_path, "train-labels")
+    with pytest.raises(FileNotFoundError, match="t10k-labels"):
+        digits.read_idx(tmp_path, "t10k-labels")
+
+
+@needs("lightning")
+def test_lightning():
+    assert float(pyflyte("run", "examples/lightning_digits.py", "train").split()[-1]) > 0.9
+
+
+@needs("torchvision")
+def test_resnet(tmp_path):
+    from PIL import Image
+
+    for part, count in (("train", 32), ("val", 4)):
+        for colour in ("red", "blue"):
+            (tmp_path / part / colour).mkdir(parents=True)
+            for number in range(count):
+                Image.new("RGB", (40, 40), colour).save(tmp_path / part / colour / f"{number}.png")
+    output = pyflyte(
+        "run", "examples/resnet.py", "train", "--images", tmp_path, "--epochs", 5, "--side", 32, "--global_batch", 16
+    )
+    assert "epoch 5/5" in output and "accuracy=1.0" in output
+
+
+@needs("flytekitplugins.kfmpi")
+def test_the_template_suits_master_and_worker_tasks_and_horovod():
+    from examples import other_tasks
+
+    for task, kind in ((other_tasks.master_and_workers, "pytorch"), (other_tasks.horovod, "mpi")):
+        template = register(task)
+        (container,) = template.k8s_pod.pod_spec["containers"]
+        assert template.type == kind
+        assert template.k8s_pod.pod_spec["volumes"] == [
+            {"name": "dshm", "emptyDir": {"medium": "Memory", "sizeLimit": "16Gi"}}
+        ]
+        assert container["volumeMounts"] == [{"name": "dshm", "mountPath": "/dev/shm"}]
+        assert container["env"] == [{"name": name, "value": "1"} for name in NCCL_VARIABLES]
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_pyflyte_package(tmp_path, fast):
+    archive = tmp_path / "package.tgz"
+    pyflyte(
+        "--pkgs", "examples.templates", "package", "--image", "example/image:1", "--output", archive, *["--fast"] * fast
+    )
+    with tarfile.open(archive) as package:
+        (member,) = [name for name in package.getnames() if name.endswith("completed_1.pb")]
+        template = TaskSpec.FromString(package.extractfile(member).read()).template
+    spec = template.k8s_pod.pod_spec
+    assert (template.type, spec["terminationGracePeriodSeconds"]) == ("pytorch", 120)
+    assert spec["containers"][0]["args"][0] == ("pyflyte-fast-execute" if fast else "pyflyte-execute")

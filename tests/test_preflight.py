@@ -1,0 +1,156 @@
+"""This machine has no GPU, so NVML and CUDA builds are stood in for."""
+
+import pynvml
+import pytest
+
+from flytekitplugins.torchelastic import RetryableError
+from flytekitplugins.torchelastic.diagnosis import gpus, machine, preflight
+from flytekitplugins.torchelastic.diagnosis.gpus import Driver, Gpu
+from flytekitplugins.torchelastic.diagnosis.hints import Advisor
+from flytekitplugins.torchelastic.diagnosis.preflight import Build, Wishes
+from flytekitplugins.torchelastic.launch.environment import share_machine
+from flytekitplugins.torchelastic.records import Failure, Kind, Node
+
+
+@pytest.fixture
+def four_gpus(mocker):
+    answers = {
+        "nvmlInit": lambda: None,
+        "nvmlShutdown": lambda: None,
+        "nvmlSystemGetDriverVersion": lambda: "535.1",
+        "nvmlSystemGetCudaDriverVersion_v2": lambda: 12020,
+        "nvmlDeviceGetCount": lambda: 4,
+        "nvmlDeviceGetHandleByIndex": lambda index: index,
+        "nvmlDeviceGetName": lambda _: "H100",
+        "nvmlDeviceGetUUID": lambda index: f"GPU-{index}abc",
+        "nvmlDeviceGetCudaComputeCapability": lambda _: (9, 0),
+        "nvmlDeviceGetMigMode": lambda _: [0, 0],
+    }
+    for name, answer in answers.items():
+        mocker.patch.object(pynvml, name, answer)
+
+
+def problems(
+    workers=1,
+    capability=(9, 0),
+    driver=(12, 8),
+    cuda="12.8",
+    nccl="2.27",
+    architectures="sm_90",
+    needed=True,
+    compat=False,
+):
+    build = Build("2.13.0", cuda, None, nccl, architectures.split())
+    checks = preflight.check_gpus(workers, [Gpu("0", "card", capability)], Driver("570", driver), build, needed, compat)
+    return {check.name: check.status for check in checks if check.status != "ok"}
+
+
+@pytest.mark.parametrize(
+    ("facts", "expected"),
+    [
+        ({}, {}),
+        ({"workers": 2}, {"gpus": "warn"}),
+        ({"cuda": None}, {"torch build": "warn"}),
+        ({"nccl": None}, {"nccl": "warn"}),
+        ({"driver": (13, 0)}, {}),
+        ({"driver": (12, 2)}, {"driver": "warn"}),
+        ({"driver": (11, 8)}, {"driver": "fail"}),
+        ({"driver": (11, 8), "compat": True}, {"driver": "warn"}),
+        ({"driver": (11, 8), "needed": False}, {"driver": "warn"}),
+        ({"capability": (8, 9), "architectures": "sm_80 sm_90"}, {}),
+        ({"capability": (8, 0), "architectures": "sm_75 sm_86"}, {"architecture": "fail"}),
+        ({"capability": (12, 0), "architectures": "sm_90 compute_90"}, {}),
+        ({"capability": (12, 0), "architectures": "sm_90 compute_90a"}, {"architecture": "fail"}),
+        ({"capability": (10, 3), "architectures": "sm_100f"}, {}),
+        ({"capability": (10, 3), "architectures": "sm_100a"}, {"architecture": "fail"}),
+    ],
+)
+def test_only_what_is_certain_to_fail_is_a_failure(facts, expected):
+    assert problems(**facts) == expected
+
+
+@pytest.mark.parametrize(
+    ("asked", "mebibytes", "said"),
+    [
+        (None, 64, "a container's default"),
+        ("16Gi", 1024, "1 GiB, but 16Gi was asked"),
+        ("1G", 954, None),
+        (None, 512, None),
+    ],
+)
+def test_shared_memory_against_what_was_asked(asked, mebibytes, said):
+    (check,) = preflight.check_shared_memory(Wishes(shm_size=asked), machine.Usage(mebibytes * 2**20, 0))
+    assert check.status == ("warn" if said else "ok") and (said or "") in check.detail
+
+
+@pytest.mark.parametrize(
+    ("setting", "ids"), [(None, "0123"), ("", ""), ("3, 1", "31"), ("2,-1,0", "2"), ("GPU-1a", ["GPU-1a"])]
+)
+def test_visible_gpus(four_gpus, setting, ids):
+    assert [gpu.id for gpu in gpus.visible({} if setting is None else {"CUDA_VISIBLE_DEVICES": setting})] == list(ids)
+
+
+def test_local_nodes_share_the_gpus_out_or_name_the_shortage(four_gpus, capfd):
+    def shares(nproc, nodes):
+        return [(workers, each["CUDA_VISIBLE_DEVICES"]) for workers, each in share_machine({}, nproc, nodes, True)]
+
+    assert shares("gpu", 2) == shares("auto", 2) == [(2, "0,1"), (2, "2,3")]
+    assert not capfd.readouterr().err
+    assert shares(1, 5) == [(1, "")] * 5
+    assert "5 local nodes of 1 workers share only 4 GPU(s)" in capfd.readouterr().err
+
+
+def test_a_failed_check_ends_the_job_before_any_worker_unless_it_is_turned_off(four_gpus, elastic, mocker):
+    mocker.patch.object(Build, "installed", return_value=Build("2.13.0", "13.0", None, "2.27", ["sm_90"]))
+    with pytest.raises(
+        RetryableError, match=r"could not start: .* built for CUDA 13.0, and driver 535.1 supports CUDA 12.2"
+    ):
+        elastic("return 1", nproc_per_node="gpu")()
+    assert elastic("return int(os.environ['WORLD_SIZE'])", nproc_per_node="gpu", preflight=False)() == 4
+
+
+def test_each_node_logs_one_line(elastic, capfd):
+    elastic("return 1", nnodes=2)()
+    assert sum("1 worker(s), torch " in line for line in capfd.readouterr().err.splitlines()) == 2
+
+
+def test_the_node_that_differs_from_the_most_is_named():
+    nodes = [
+        Node(name, 1, {"torch": "2.13", "NCCL": nccl}) for name, nccl in [("a", "2.1"), ("b", "2.2"), ("c", "2.2")]
+    ]
+    assert preflight.differences(nodes) == ["NCCL differs: 2.1 on a, but 2.2 on b, c."]
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "counter"),
+    [
+        ("0::/", {"memory.max": "1073741824", "cpu.max": "150000 100000"}, "memory.events"),
+        (
+            "0::/pod/own",
+            {"pod/own/memory.max": "max", "pod/memory.max": "1073741824", "pod/cpu.max": "50000 100000"},
+            "pod/own/memory.events",
+        ),
+        (
+            "4:memory:/on/the/host\n2:cpu,cpuacct:/on/the/host\n0::/",
+            {
+                "memory/memory.limit_in_bytes": "1073741824",
+                "cpu/cpu.cfs_quota_us": "100000",
+                "cpu/cpu.cfs_period_us": "100000",
+            },
+            "memory/memory.oom_control",
+        ),
+    ],
+)
+def test_cgroups_of_both_versions(tmp_path, monkeypatch, membership, files, counter):
+    for name, content in (files | {"self": membership, counter: "oom_kill_disable 0\noom_kill 2\n"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    monkeypatch.setattr(machine, "CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "MEMBERSHIP", tmp_path / "self")
+    advisor, killed = Advisor(None), Failure(Kind.SIGNAL, "was killed by SIGKILL")
+    assert machine.usable_cpus() == 1
+    assert "counted no out-of-memory kill" in advisor.hints(killed)[0]
+    (tmp_path / counter).write_text("oom_kill 3\n")
+    assert (
+        "Out of memory: the cgroup counted an out-of-memory kill; the memory limit is 1 GiB" in advisor.hints(killed)[0]
+    )

@@ -1,0 +1,67 @@
+"""Each private name of torch and flytekit that the plugin leans on, so that a move shows here first."""
+
+import inspect
+
+import pytest
+import torch.distributed.distributed_c10d as c10d
+from flytekit import FlyteContextManager, FlyteDirectory, FlyteFile
+from flytekit.configuration import StatsConfig
+from flytekit.core.checkpointer import SyncCheckpoint
+from flytekit.core.data_persistence import FileAccessProvider
+from flytekit.interfaces.stats.taggable import get_stats
+from torch.distributed.elastic.agent.server.api import SimpleElasticAgent
+from torch.distributed.elastic.rendezvous import dynamic_rendezvous as dynamic
+
+from flytekitplugins.torchelastic import _flytekit, _torch
+from flytekitplugins.torchelastic.diagnosis.preflight import Build
+
+
+@pytest.mark.parametrize(
+    ("owner", "names"),
+    [
+        (c10d, "default_pg_timeout default_pg_nccl_timeout _world"),
+        (
+            SimpleElasticAgent,
+            "_invoke_run _initialize_workers _start_workers _monitor_workers _stop_workers _shutdown _construct_event",
+        ),
+        (dynamic, "_Action _BackendRendezvousStateHolder _NodeDesc _RendezvousJoinOp"),
+        (dynamic._DistributedRendezvousOpExecutor, "_record"),
+        (dynamic.DynamicRendezvousHandler, "_get_world"),
+    ],
+)
+def test_torch_has(owner, names):
+    assert [name for name in names.split() if not hasattr(owner, name)] == []
+
+
+def test_the_nccl_default_is_read_when_a_group_is_made():
+    assert "default_pg_nccl_timeout" in inspect.getsource(c10d._get_default_timeout)
+
+
+def test_a_cuda_build_lists_its_architectures_and_a_cpu_build_none():
+    assert bool(_torch.compiled_architectures()) == bool(Build.installed().cuda or Build.installed().hip)
+
+
+def test_the_collective_counters_count(elastic):
+    body = """
+        from flytekitplugins.torchelastic import _torch
+        dist.init_process_group("gloo")
+        group = dist.new_group()
+        for each in (None, None, group):
+            dist.all_reduce(torch.ones(1), group=each)
+        counters = _torch.collective_counters()
+        return repr((_torch.collectives_entered(), counters and counters[0]))
+        """
+    counts_gloo = c10d.torch.__version__ >= "2.8"
+    assert elastic(body, "str")() == repr(({"0": 2, "1": 1}, 3 if counts_gloo else None))
+
+
+def test_flytekit_has(tmp_path):
+    builder = FlyteContextManager.current_context().user_space_params.builder()
+    builder.checkpoint = SyncCheckpoint("to", "from")
+    assert _flytekit.checkpoint_paths(builder.build()) == ("to", "from")
+    assert _flytekit.stats_tags(get_stats(StatsConfig(), "prefix", {"a": "b"})) == {"a": "b"}
+    assert _flytekit.upload_metadata(FileAccessProvider(tmp_path, str(tmp_path), execution_metadata={"a": "b"})) == {
+        "a": "b"
+    }
+    for lazy in (FlyteFile("a"), FlyteDirectory("a")):
+        assert {"_remote_source", "_downloaded"} <= vars(lazy).keys()
