@@ -60,7 +60,8 @@ def main() -> None:
         [max(column) for column in zip(*part, strict=True)] for part in (result.agent[:tenth], result.agent[-tenth:])
     )
     print(
-        f"agent, first tenth and last: {early[0] / 2**20:.1f} and {late[0] / 2**20:.1f} MiB, {early[1]} and {late[1]} descriptors"
+        f"agent, first tenth and last: {early[0] / 2**20:.1f} and {late[0] / 2**20:.1f} MiB, "
+        f"{early[1]} and {late[1]} descriptors"
     )
     checks = {
         "no fault lost": result.struck == options["faults"] == result.rounds - 1,

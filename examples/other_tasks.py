@@ -4,8 +4,8 @@ Needs flytekitplugins-kfmpi to register, and Horovod in the image to run.
 """
 
 from flytekit import task
-from flytekitplugins import kfmpi, kfpytorch
 
+from flytekitplugins import kfmpi, kfpytorch
 from flytekitplugins.torchelastic import Elastic
 
 template = Elastic(dshm_size_limit="16Gi").pod_template()

@@ -3,10 +3,10 @@ import re
 from datetime import timedelta
 
 import pytest
-from flytekitplugins import kfpytorch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from flytekitplugins import kfpytorch
 from flytekitplugins.torchelastic import Elastic, RunPolicy, values
 
 

@@ -152,7 +152,8 @@ def test_as_flyte_shows_it_a_huge_deep_error_after_many_rounds_is_60_lines_with_
             "o space left|Bus error",
         ),
         (
-            "import mmap\nfile = open('/dev/shm/big', 'w+b')\nfile.truncate(2**25)\nmmap.mmap(file.fileno(), 0).write(bytes(2**25))",
+            "import mmap\nfile = open('/dev/shm/big', 'w+b')\nfile.truncate(2**25)\n"
+            "mmap.mmap(file.fileno(), 0).write(bytes(2**25))",
             "SIGBUS",
         ),
     ],

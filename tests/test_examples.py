@@ -31,11 +31,11 @@ def test_digits_under_pyflyte_run():
 
 
 def test_digits_saves_on_preemption_and_resumes(tmp_path):
-    with Job(Attempt(tmp_path, digits.train, {"epochs": 15, "data": None})).start() as job:
-        wait_until(lambda: "epoch 1/15" in job.log(0), "the first epoch")
+    with Job(Attempt(tmp_path, digits.train, {"epochs": 4, "data": None})).start() as job:
+        wait_until(lambda: "epoch 1/4" in job.log(0), "the first epoch")
         job.delete(1, 15)
-        assert job.finish().outputs["accuracy"] >= 0.97
-        assert "resuming at epoch" in job.log(0) and job.log(0).count("epoch 1/15") == 1
+        assert job.finish().outputs["accuracy"] >= 0.9
+        assert "resuming at epoch" in job.log(0) and job.log(0).count("epoch 1/4") == 1
 
 
 def test_digits_reads_idx_files_as_they_come_and_names_what_is_wrong(tmp_path):

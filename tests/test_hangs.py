@@ -89,7 +89,8 @@ def test_hang_timeout_restarts_a_round_in_which_all_are_stuck_or_a_framework_set
             id="a subgroup waits after a non-member has returned",
         ),
         pytest.param(
-            f"{START}for _ in range(12 * (rank < 2)):\n    time.sleep(0.5)\n    [dist.send, dist.recv][rank](torch.ones(1), 1 - rank)\ndist.barrier()",
+            f"{START}for _ in range(12 * (rank < 2)):\n    time.sleep(0.5)\n"
+            "    [dist.send, dist.recv][rank](torch.ones(1), 1 - rank)\ndist.barrier()",
             3,
             id="point to point",
         ),

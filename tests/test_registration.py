@@ -8,11 +8,11 @@ import pytest
 from flytekit import ImageSpec, PodTemplate, Resources, Secret, dynamic, task, workflow
 from flytekit.configuration import FastSerializationSettings
 from flytekit.extras.accelerators import T4
-from flytekitplugins import kfpytorch
 from hypothesis import given
 from kubernetes.client import V1Container, V1PodSpec
 
 from examples.templates import by_hand
+from flytekitplugins import kfpytorch
 from flytekitplugins.torchelastic import CleanPodPolicy, Elastic, RunPolicy
 from flytekitplugins.torchelastic.errors import ConfigWarning
 from flytekitplugins.torchelastic.pod import NCCL_VARIABLES

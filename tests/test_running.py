@@ -3,10 +3,10 @@
 import http.server
 import json
 import os
-import threading
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -153,7 +153,8 @@ def test_the_nccl_variables_agree(elastic, monkeypatch, setting, arguments, shel
 def test_collective_timeout_is_the_default_of_new_groups(elastic):
     body = """
         dist.init_process_group("gloo")
-        return [g._get_backend(torch.device("cpu")).options._timeout.seconds for g in (dist.group.WORLD, dist.new_group())]
+        groups = dist.group.WORLD, dist.new_group()
+        return [group._get_backend(torch.device("cpu")).options._timeout.seconds for group in groups]
         """
     assert elastic(body, "list[int]", collective_timeout=77)() == [77, 77]
     assert elastic(body, "list[int]", collective_timeout=None)() == [1800, 1800]
@@ -230,7 +231,8 @@ def test_a_gigabyte_comes_back_with_at_most_two_extra_copies_and_not_through_sha
             start = peak()
             value = work.execute()
             print("parent", peak() - start)
-            print("value", float(value.numel() == 2**28 and value[-1] == 1 and value.requires_grad and not value.is_shared()))
+            is_whole = value.numel() == 2**28 and value[-1] == 1 and value.requires_grad
+            print("value", float(is_whole and not value.is_shared()))
         """
     )
     gigabytes = dict(

@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import TypeVar
 
+from mashumaro import DataClassDictMixin
 from mashumaro.config import BaseConfig
-from mashumaro.mixins.json import DataClassJSONMixin
+
+_R = TypeVar("_R", bound="Record")
 
 
-class Record(DataClassJSONMixin):
+class Record(DataClassDictMixin):
     class Config(BaseConfig):
         lazy_compilation = True
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict())
+
+    @classmethod
+    def from_json(cls: type[_R], text: str | bytes) -> _R:
+        return cls.from_dict(json.loads(text))
 
 
 class Kind(str, Enum):

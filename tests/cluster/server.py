@@ -168,7 +168,8 @@ def running(folder):
         groups = stack.enter_context(_child_cgroups()) if with_pods else []
         if with_pods:
             _configure_node(folder)
-        join = 'for group; do echo $$ >"$group/cgroup.procs"; done; exec unshare -n -m -u -i -C -p --kill-child --mount-proc bash "$0"'
+        join = 'for group; do echo $$ >"$group/cgroup.procs"; done; '
+        join += 'exec unshare --net --mount --uts --ipc --cgroup --pid --kill-child --mount-proc bash "$0"'
         log = stack.enter_context(open(folder / "node.log", "w"))
         command = ["sh", "-c", join, Path(__file__).with_name("node.sh"), *groups]
         outer = psutil.Popen(command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)

@@ -11,7 +11,7 @@ import threading
 import time
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, cast
 
 from flytekit.core.checkpointer import Checkpoint, SyncCheckpoint
 from flytekit.exceptions.user import FlyteRecoverableException
@@ -85,7 +85,7 @@ class ElasticCheckpoint(Checkpoint):
     def save(self, cp: Any) -> None:
         if isinstance(cp, io.IOBase):
             with tempfile.NamedTemporaryFile(dir=self._shared) as copy:
-                shutil.copyfileobj(cp, copy)
+                shutil.copyfileobj(cast(BinaryIO, cp), copy)
                 copy.flush()
                 self._commit(_BYTES_FILE, {_BYTES_FILE: copy.name})
         elif not isinstance(cp, str | os.PathLike):
@@ -93,7 +93,7 @@ class ElasticCheckpoint(Checkpoint):
                 f"save() takes a path or a binary reader, not {type(cp).__name__}. For bytes, use write()."
             )
         elif os.path.isdir(cp):
-            paths = [Path(folder, name) for folder, _, names in os.walk(cp, followlinks=True) for name in names]
+            paths = [Path(folder, name) for folder, _, names in os.walk(Path(cp), followlinks=True) for name in names]
             self._commit(FOLDER, {path.relative_to(cp).as_posix(): str(path) for path in paths})
         else:
             name = os.path.basename(cp)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import html
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -48,7 +49,7 @@ def _end(round_: Round) -> float:
 
 def _gaps(rounds: Sequence[Round]) -> list[float]:
     """For each round, the time from the first sign of its end to the start of the next."""
-    pairs = zip(rounds, rounds[1:], strict=False)
+    pairs = itertools.pairwise(rounds)
     return [max(0.0, following.started - _end(round_)) for round_, following in pairs] + [0.0]
 
 
@@ -59,7 +60,7 @@ def _timeline(rounds: Sequence[Round]) -> str:
     for round_ in rounds:
         left, width = (round_.started - start) / total * _WIDTH, (_end(round_) - round_.started) / total * _WIDTH
         shapes.append(
-            f'<rect x="{left:.1f}" y="0" width="{max(width - 1, 1):.1f}" height="32" fill="{_COLOURS[_result(round_)]}">'
+            f'<rect x="{left:.1f}" width="{max(width - 1, 1):.1f}" height="32" fill="{_COLOURS[_result(round_)]}">'
             f"<title>{_text(failure.headline(round_))}</title></rect>"
         )
         if width > 24:

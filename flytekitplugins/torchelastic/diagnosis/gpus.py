@@ -52,7 +52,7 @@ def driver() -> Driver | None:
 
 def _installed() -> list[tuple[str, Gpu]]:
     """Each device with its UUID. A GPU that is cut into MIG devices appears as those."""
-    found = []
+    found: list[tuple[str, Gpu]] = []
     with _nvml() as nvml:
         for index in range(nvml.nvmlDeviceGetCount() if nvml else 0):
             # One GPU that does not answer must not hide the others.

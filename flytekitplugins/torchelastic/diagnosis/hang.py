@@ -77,7 +77,7 @@ class Watch:
         winding_up = returned and not any(node.waited_for for node in nodes)
         armed = any(node.started for node in nodes) and not winding_up
         if self._hang_timeout and armed and quiet >= self._hang_timeout:
-            hint = f"If so long a pause between collectives is normal here, raise hang_timeout (now {self._hang_timeout:g})."
+            hint = f"If so long a pause is normal here, raise hang_timeout (now {self._hang_timeout:g})."
             return Failure(Kind.HANG, f"no collective completed for {quiet:.0f} s", hints=[hint])
         return None
 

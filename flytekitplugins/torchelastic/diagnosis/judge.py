@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from ..records import Failure, History, Kind, Node, Report, Round
+from ..records import Failure, History, Kind, Report, Round
 from . import hang, text
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def close_round(
         round_.failure = _behind(round_.failure, finding, hang.absent(sightings), returned)
         if round_.failure.kind is not Kind.RETURNED_EARLY:
             round_.evidence = hang.evidence(sightings, returned)
-    round_.fell = sorted(each.rank for each in failures if each.rank not in (None, round_.failure.rank))  # type: ignore[type-var,misc]
+    round_.fell = sorted(each.rank for each in failures if each.rank is not None and each is not round_.failure)
 
 
 def _blame(failure: Failure) -> int:

@@ -175,7 +175,8 @@ def differences(nodes: Sequence[Node]) -> list[str]:
             owners[node.versions.get(name, "none")].append(node.name)
         usual, *odd = sorted(owners, key=lambda version: -len(owners[version]))
         lines += [
-            f"{name} differs: {version} on {text.listing(owners[version])}, but {usual} on {text.listing(owners[usual])}."
+            f"{name} differs: {version} on {text.listing(owners[version])}, "
+            f"but {usual} on {text.listing(owners[usual])}."
             for version in odd
         ]
     return lines

@@ -9,9 +9,9 @@ from torch.distributed import TCPStore
 from torch.distributed.elastic.rendezvous import RendezvousTimeoutError
 
 from ..checkpoint.keeper import Keeper
-from ..errors import ElasticError, RetryableError
+from ..errors import RetryableError
 from ..log import log
-from ..records import Check, History
+from ..records import History
 from .agent import Agent, Station
 from .ledger import Ledger, SharedLedger
 from .link import Link, StoreLost, serve
@@ -64,24 +64,27 @@ def _host(
             return stack.enter_context(contextlib.closing(link))
 
         referee = Referee(plan, connect(), stations[0].node.name, ledger, keeper, departure)
-        links = [connect() for _ in stations]
+        links = {station.node.name: connect() for station in stations}
+
+        def attend(station: Station) -> None:
+            try:
+                Agent(plan, station, links[station.node.name], departure, referee.nudge).run()
+            except Leaving:
+                pass
+            except Exception:
+                # Nothing replaces a node in this process, so the others must not wait for one.
+                departure.is_due = departure.is_urgent = True
+                raise
+
         pool = stack.enter_context(ThreadPoolExecutor(len(stations), "elastic-agent"))
         referee.start()
         stack.callback(referee.dismiss)
         try:
-            others = [
-                pool.submit(Agent(plan, station, link, departure, referee.nudge).run)
-                for station, link in zip(stations[1:], links[1:], strict=True)
-            ]
-            for other in others:
-                # Nothing replaces a node in this process, so the others must not wait for one.
-                other.add_done_callback(lambda done: done.exception() and setattr(departure, "is_due", True))
-            with contextlib.suppress(Leaving):
-                Agent(plan, stations[0], links[0], departure, referee.nudge).run()
+            others = [pool.submit(attend, station) for station in stations[1:]]
+            attend(stations[0])
             referee.join()
             for other in others:
-                with contextlib.suppress(Leaving):
-                    other.result()
+                other.result()
         except BaseException:
             departure.is_due = departure.is_urgent = True
             raise

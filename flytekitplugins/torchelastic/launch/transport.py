@@ -26,11 +26,12 @@ class _Pickler(cloudpickle.Pickler):
             # cloudpickle would replace the file's name, and tracebacks would lose their lines.
             return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, type | types.FunctionType) and (home := self._home(value)):
-            named = getattr(sys.modules[home], value.__name__, None)
+            name = value.__name__
+            named = getattr(sys.modules[home], name, None)
             if named is value and home == "__main__":
                 return NotImplemented
             if getattr(named, "task_function", None) is value:
-                return _task_function, (home, value.__name__)
+                return _task_function, (home, name)
         torch = sys.modules.get("torch")
         if torch and type(value) is torch.Tensor and _needs_copy(value, torch):
             return value.detach().to("cpu", copy=True).requires_grad_(value.requires_grad).__reduce_ex__(5)

@@ -50,7 +50,7 @@ def guarded(task: ElasticTask, ctx: FlyteContext) -> Iterator[None]:
         with _worded():
             yield
     except Exception as error:
-        reason = error.value if type(error) is FlyteUserRuntimeException else error
+        reason = error.value if isinstance(error, FlyteUserRuntimeException) else error
         if isinstance(reason, VerdictIsWritten):
             raise
         _require_right_to_write(ledger, error)
