@@ -13,8 +13,8 @@ setup(
     package_data={"flytekitplugins.torchelastic": ["py.typed"]},
     python_requires=">=3.10,<3.13",
     install_requires=[
-        "flytekit>=1.16.0,<2",
-        "flytekitplugins-kfpytorch>=1.16.0,<2",
+        "flytekit>=1.16.4,<2",
+        "flytekitplugins-kfpytorch>=1.16.4,<2",
         "kubernetes",
         "torch>=2.4",
         "nvidia-ml-py>=12",

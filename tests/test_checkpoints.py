@@ -15,6 +15,7 @@ from flytekit.exceptions.user import FlyteRecoverableException
 
 from flytekitplugins.torchelastic.blob import Blobs
 from flytekitplugins.torchelastic.checkpoint.handle import ElasticCheckpoint
+from flytekitplugins.torchelastic.checkpoint.index import slot_of
 from flytekitplugins.torchelastic.checkpoint.keeper import Keeper
 from flytekitplugins.torchelastic.checkpoint.store import CheckpointStore
 from tests.harness import operator
@@ -252,3 +253,44 @@ def test_real_workers_resume_from_s3_after_a_restart_and_a_retry(s3, elastic, tm
     second = Attempt(tmp_path, work, number=1, previous=first, raw=raw)
     assert operator.run(second, environment=environment).verdict.outputs == {"o0": "[0.0][0.1][1.0]"}
     assert not list(Path(tmp_path).glob("raw-*"))
+
+
+def test_shards_with_the_step_in_their_names_stay_in_step_across_rounds_with_rank_0s_model(attempts, mocker):
+    def save(rank, step):
+        if rank == 0:
+            ranks[0].save(attempts.file("model.pt", step))
+        ranks[rank].save(attempts.file(f"optimizer_{step}_rank{rank}.pt", step))
+
+    for steps in ("12", "34"):
+        ranks = attempts.next_attempt(2)
+        for step in steps:
+            save(0, step)
+            save(1, step)
+        save(0, "9")
+        cut_off(attempts, mocker, lambda: save(1, "9"))
+        restored = contents(attempts.next_round(2)[0])
+        assert restored["model.pt"] == restored[f"optimizer_{step}_rank1.pt"] == max(restored.values()) == step
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_replaced"),
+    [
+        ("epoch=1-loss=0.96.ckpt", "epoch=2-loss=0.5.ckpt", True),
+        ("checkpoint-500.pt", "checkpoint-1000.pt", True),
+        ("checkpoint-00001-of-00002.bin", "checkpoint-00002-of-00002.bin", False),
+        ("part0.pt", "part1.pt", False),
+    ],
+)
+def test_which_names_replace_each_other(first, second, is_replaced):
+    assert (slot_of(first) == slot_of(second)) == is_replaced
+
+
+def test_a_save_from_a_signal_handler_in_the_middle_of_another_is_the_newest(attempts, mocker):
+    def interrupted(paths, uris):
+        mocker.stop(patch)
+        checkpoint.write(b"from the handler")
+        attempts.blobs.upload(paths, uris)
+
+    checkpoint, patch = attempts.next_attempt(), mocker.patch.object(attempts.blobs, "upload", interrupted)
+    checkpoint.write(b"older")
+    assert attempts.next_round().read() == b"from the handler"

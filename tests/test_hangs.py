@@ -99,3 +99,8 @@ def test_hang_timeout_restarts_a_round_in_which_all_are_stuck_or_a_framework_set
 def test_no_false_alarm(elastic, monkeypatch, body, hang_timeout):
     monkeypatch.setattr(hang, "REPORT_AFTER", 1)
     assert elastic(f"{body}\nreturn 1", nproc_per_node=3, hang_timeout=hang_timeout)() == 1
+
+
+def test_a_rank_that_returns_before_joining_the_group_is_named(elastic):
+    error = error_of(elastic("if rank == 0: dist.init_process_group('gloo')", "None", nnodes=2))
+    assert "rank 1 returned while other ranks were waiting in init_process_group" in error

@@ -66,7 +66,7 @@ def test_a_worker_ends_as_a_script_would(elastic, tmp_path):
 
 
 def test_a_thread_that_never_ends_does_not_hang_the_job(elastic, monkeypatch):
-    monkeypatch.setattr(ranks, "EXIT_PATIENCE", 0.2)
+    monkeypatch.setattr(ranks, "EXIT_PATIENCE", 1)
     assert elastic("import threading\nthreading.Thread(target=threading.Event().wait).start()\nreturn 4")() == 4
 
 
@@ -161,3 +161,35 @@ def test_on_macos_what_needs_linux_steps_aside(elastic, mocker, tmp_path, capfd)
     body = "import psutil\nreturn 'launch.worker import main' in ' '.join(psutil.Process().cmdline())"
     assert elastic(body, "bool", start_method="forkserver")() is True
     assert "WARNING" not in capfd.readouterr().err
+
+
+def test_workers_that_get_sigterm_with_their_agent_and_return_have_not_succeeded(elastic):
+    body = """
+        import psutil
+        os.kill(psutil.Process().parent().ppid(), signal.SIGTERM)
+        return 1
+        """
+    with pytest.raises(SystemExit, match="143"):
+        elastic(body, monitor_interval=1)()
+
+
+def test_ddp_is_never_the_last_owner_of_a_gloo_group_which_can_deadlock(elastic):
+    body = """
+        import gc, weakref
+        dist.init_process_group("gloo")
+        group = weakref.ref(torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1)).process_group)
+        dist.destroy_process_group()
+        gc.collect()
+        return group() is not None
+        """
+    assert elastic(body, "bool")() is True
+
+
+def test_forked_ranks_draw_different_paths(elastic):
+    body = """
+        dist.init_process_group("gloo")
+        paths = [None, None]
+        dist.all_gather_object(paths, FlyteFile.new_remote_file().path)
+        return len(set(paths))
+        """
+    assert elastic(body, nproc_per_node=2)() == 2

@@ -25,6 +25,25 @@ def set_default_collective_timeout(seconds: float) -> None:
     _c10d().default_pg_timeout = _c10d().default_pg_nccl_timeout = timedelta(seconds=seconds)
 
 
+_groups_of_ddp: set[Any] = set()
+
+
+def keep_gloo_groups_of_ddp() -> None:
+    """Avoids a deadlock in torch, met by a function that calls `destroy_process_group` and then returns.
+
+    Its DDP model is then the group's last owner, and joins gloo's threads while it holds the GIL that they need.
+    """
+    import torch
+
+    def keep(parent: Any, *_: object) -> None:
+        if isinstance(parent, torch.nn.parallel.DistributedDataParallel):
+            group = getattr(parent, "process_group", None)
+            if group is not None and _c10d()._world.pg_map.get(group, ("",))[0] != "nccl":
+                _groups_of_ddp.add(group)
+
+    torch.nn.modules.module.register_module_module_registration_hook(keep)
+
+
 def _groups() -> dict[str, Any]:
     return {name: group for group, name in list(_c10d()._world.pg_names.items())}
 

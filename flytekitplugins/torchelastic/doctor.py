@@ -38,7 +38,6 @@ def check_nodes() -> str:
     node.checks += [Check(name, "ok", f"{speed:.2f}") for name, speed in speeds.items()]
     everyone: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(everyone, (node, speeds))
-    dist.destroy_process_group()
     nodes: dict[str, Node] = {}
     slowest: dict[str, dict[str, float]] = {}
     for each, measured in everyone:

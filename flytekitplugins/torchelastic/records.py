@@ -144,7 +144,6 @@ class Node(Record):
 class Report(Record):
     """How a round ended on one node. Nothing counts that a worker did after it was told to stop."""
 
-    finished: bool = False
     preempted: bool = False
     returned: list[int] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)

@@ -10,17 +10,19 @@ import tempfile
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, TypeVar, cast
 
 from flytekit.core.checkpointer import Checkpoint, SyncCheckpoint
 from flytekit.exceptions.user import FlyteRecoverableException
 
 from ..once import once
-from .index import FOLDER, Journal, Save, slot_of, sources
+from .index import FOLDER, Journal, Save, family_of, slot_of, sources
 from .store import CheckpointStore
 
 _BYTES_FILE = SyncCheckpoint.TMP_DST_PATH
+_T = TypeVar("_T")
 
 
 class ElasticCheckpoint(Checkpoint):
@@ -29,7 +31,7 @@ class ElasticCheckpoint(Checkpoint):
     def __init__(self, store: CheckpointStore, round_id: str, rank: int, shared: Path) -> None:
         self._store, self._round_id, self._rank, self._shared = store, round_id, rank, shared
         self._journal = Journal()
-        self._saving = threading.Lock()
+        self._saving = threading.RLock()
 
     def _sources(self) -> dict[str, str]:
         if any(self._journal.slots.values()):
@@ -43,10 +45,13 @@ class ElasticCheckpoint(Checkpoint):
     def restore(self, path: Path | str | None = None) -> Path | None:
         if path is not None and Path(path).is_file():
             raise ValueError(f"A checkpoint is restored into a folder, and {path} is a file.")
+        return self._fetch(lambda files: self._download(files, path))
+
+    def _fetch(self, get: Callable[[dict[str, str]], _T]) -> _T | None:
         files = self._sources()
         while files:
             try:
-                return self._download(files, path)
+                return get(files)
             except FileNotFoundError:
                 # Another rank may have saved twice meanwhile.
                 files, missing = self._sources(), files
@@ -67,17 +72,15 @@ class ElasticCheckpoint(Checkpoint):
         return folder
 
     def read(self) -> bytes | None:
-        files = self._sources()
-        while files:
-            if len(files) > 1 and _BYTES_FILE not in files:
-                raise ValueError(f"read() needs a checkpoint of one file, not {sorted(files)[:5]}. Use restore().")
-            address = files.get(_BYTES_FILE) or next(iter(files.values()))
-            if (content := self._store.blobs.read(address)) is not None:
-                return content
-            files, missing = self._sources(), files
-            if files == missing:
-                raise FileNotFoundError(f"The checkpoint's file {address} has been deleted.")
-        return None
+        return self._fetch(self._read)
+
+    def _read(self, files: dict[str, str]) -> bytes:
+        if len(files) > 1 and _BYTES_FILE not in files:
+            raise ValueError(f"read() needs a checkpoint of one file, not {sorted(files)[:5]}. Use restore().")
+        address = files.get(_BYTES_FILE) or next(iter(files.values()))
+        if (content := self._store.blobs.read(address)) is None:
+            raise FileNotFoundError(f"The checkpoint's file {address} has been deleted.")
+        return content
 
     def write(self, b: bytes) -> None:
         self.save(io.BytesIO(b))
@@ -100,17 +103,23 @@ class ElasticCheckpoint(Checkpoint):
             self._commit(slot_of(name), {name: os.fspath(cp)})
 
     def _commit(self, slot: str, paths: dict[str, str]) -> None:
-        store = self._store
+        store, slots = self._store, self._journal.slots
         real_paths = [os.path.realpath(path, strict=True) for path in paths.values()]
+        root = store.data_folder(self._round_id, uuid.uuid4().hex)
         with self._saving:
-            if slot not in self._journal.slots:
-                self._journal.slots[slot] = []
+            is_first, earlier = slot not in slots, slots.setdefault(slot, [])
+            if is_first:
                 store.write_journal(self._round_id, self._rank, self._journal)
-            earlier = self._journal.slots[slot]
-            root = store.data_folder(self._round_id, uuid.uuid4().hex)
             store.blobs.upload(real_paths, [f"{root}/{name}" for name in paths])
-            save = Save(self._rank, slot, root, list(paths), earlier[-1].count + 1 if earlier else 1, time.time())
-            self._journal.slots[slot] = [*earlier[-1:], save]
+            if slots[slot] is not earlier:
+                # A signal handler has saved something newer meanwhile.
+                store.blobs.remove(root)
+                return
+            counts = (save.count for other in slots if family_of(other) == family_of(slot) for save in slots[other])
+            slots[slot] = [
+                *earlier[-1:],
+                Save(self._rank, slot, root, list(paths), max(counts, default=0) + 1, time.time()),
+            ]
             store.write_journal(self._round_id, self._rank, self._journal)
             if not store.is_current(self._round_id):
                 raise FlyteRecoverableException("The job has gone on without this worker, so its save does not count.")

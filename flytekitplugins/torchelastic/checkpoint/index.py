@@ -12,7 +12,7 @@ from ..records import Record
 FORMAT = 1
 FOLDER = "/"
 NO_RANK = -1
-_SERIES = re.compile(r"(step|epoch|iter|iteration|ckpt|checkpoint)[-_=.]?\d+", re.IGNORECASE)
+_SERIES = re.compile(r"(step|epoch|iter|iteration|ckpt|checkpoint)[-_=.]?\d+(?!\d|[-_]of[-_]\d)", re.IGNORECASE)
 
 
 @dataclass
@@ -24,6 +24,7 @@ class Save(Record):
     root: str
     files: list[str]
     count: int = 0
+    """How many saves its rank had made to the slot's family in the round, this one included."""
     time: float = 0.0
 
 
@@ -46,38 +47,41 @@ class Journal(Record):
 
 def slot_of(file_name: str) -> str:
     """`step-100.pt` and `step-200.pt` are one slot; `model.pt` and `optimizer.pt` are two."""
-    return _SERIES.sub(r"\1/", file_name)
+    slot, is_series = _SERIES.subn(r"\1/", file_name)
+    # Lightning's names hold metrics too, as in `epoch=3-loss=0.25.ckpt`.
+    return re.sub(r"-?\d+\.\d+", "/", slot) if is_series else slot
 
 
-def _family(slot: str) -> str:
+def family_of(slot: str) -> str:
+    """What the shards `rank0.pt` and `rank1.pt` have in common."""
     return re.sub(r"\d+", "", slot)
 
 
 def newest(index: Index, journals: Mapping[int, Journal]) -> list[Save]:
     """The index with the round's saves laid over it."""
-    families: dict[str, dict[tuple[int, str], list[Save]]] = defaultdict(dict)
-    for rank, journal in journals.items():
-        for slot, saves in journal.slots.items():
-            families[_family(slot)][rank, slot] = saves
-    fresh = []
-    for family, versions in families.items():
-        earlier = [save for save in index.saves if _family(save.slot) == family and 0 <= save.rank < index.ranks]
-        fresh += _in_step({(save.rank, save.slot): [] for save in earlier} | versions)
-    fresh.sort(key=lambda save: (save.time, -save.rank))
+    slots = [(rank, slot, saves) for rank, journal in journals.items() for slot, saves in journal.slots.items()]
+    limits = _limits(index, slots)
+    reached = ([save for save in saves if save.count <= limits[family_of(slot)]] for _, slot, saves in slots)
+    fresh = sorted((saves[-1] for saves in reached if saves), key=lambda save: (save.time, -save.rank))
     kept = [save for save in index.saves if not any(_replaces(new, save, index.ranks) for new in fresh)]
     return _visible(kept + fresh)
 
 
-def _in_step(versions: Mapping[tuple[int, str], list[Save]]) -> list[Save]:
-    """Each slot's last save, unless ranks save shards in step and some did not finish their last one."""
-    counts = [saves[-1].count if saves else 0 for saves in versions.values()]
-    slots = {slot for _, slot in versions}
+def _limits(index: Index, slots: list[tuple[int, str, list[Save]]]) -> dict[str, int]:
+    """The last count of each family, or the one before where ranks save shards in step and some fell short."""
+    counts: dict[str, dict[int, int]] = defaultdict(dict)
+    names: dict[str, set[str]] = defaultdict(set)
+    earlier = [(save.rank, save.slot, list[Save]()) for save in index.saves if 0 <= save.rank < index.ranks]
+    for rank, slot, saves in earlier + slots:
+        family = family_of(slot)
+        counts[family][rank] = max([counts[family].get(rank, 0), *(save.count for save in saves)])
+        names[family].add(slot)
+    last = {family: max(ranks.values()) for family, ranks in counts.items()}
     # Ranks that save under one plain file name save copies, any of which is whole.
-    copies = len(slots) == 1 and not any("/" in slot for slot in slots)
-    sharded = len({rank for rank, _ in versions}) > 1 and not copies
-    limit = min(counts) if sharded and max(counts) - min(counts) == 1 else max(counts)
-    reached = ([save for save in saves if save.count <= limit] for saves in versions.values())
-    return [saves[-1] for saves in reached if saves]
+    sharded = [family for family in counts if len(names[family]) > 1 or "/" in family]
+    unfinished = {last[family] for family in sharded if min(counts[family].values()) == last[family] - 1}
+    # What was saved as often as an unfinished set, such as rank 0's model beside the shards, belongs to it.
+    return {family: count - (count in unfinished) for family, count in last.items()}
 
 
 def _replaces(new: Save, old: Save, ranks: int) -> bool:
@@ -85,7 +89,7 @@ def _replaces(new: Save, old: Save, ranks: int) -> bool:
         return new.slot in (old.slot, FOLDER)
     if old.rank >= ranks:
         # The job has shrunk, and this rank will not save again.
-        return _family(new.slot) == _family(old.slot)
+        return family_of(new.slot) == family_of(old.slot)
     return (new.rank, new.slot) == (old.rank, old.slot)
 
 

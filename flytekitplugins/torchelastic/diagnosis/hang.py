@@ -13,6 +13,7 @@ REPORT_AFTER = 60.0
 _STALE_AFTER = 3.0
 _CERTAIN_AFTER = 3.0
 _MOST_GROUPS = 3
+JOINING = Pending("", "init_process_group", number=1, timeout=0)
 
 
 def _waited(sample: Sample, now: float) -> float | None:
@@ -54,6 +55,12 @@ def returned_early(ranks: Sequence[int], operation: str = "a collective") -> Fai
     return Failure(Kind.RETURNED_EARLY, summary, hints=[hint])
 
 
+def _never_entered(pending: Pending, rank: int, entered: Mapping[str, int] | None) -> bool:
+    if entered is None or (pending.ranks is not None and rank not in pending.ranks):
+        return False
+    return not entered if pending == JOINING else entered.get(pending.group, 0) < pending.number
+
+
 class Watch:
     def __init__(self, hang_timeout: float | None) -> None:
         self._hang_timeout = hang_timeout
@@ -64,13 +71,9 @@ class Watch:
         returned = {rank: entered for node in nodes for rank, entered in node.returned.items()}
         lingering = {rank for node in nodes for rank in node.lingering}
         for pending in (pending for node in nodes for pending in node.stuck_in):
-            missed = [
-                rank
-                for rank, entered in returned.items()
-                if (pending.ranks is None or rank in pending.ranks) and entered.get(pending.group, 0) < pending.number
-                # gloo itself fails a collective that needs a process which has exited, and its counts are rougher.
-                if rank in lingering or not pending.operation.startswith("gloo")
-            ]
+            # gloo itself fails a collective that needs a process which has exited, and its counts are rougher.
+            suspects = lingering if pending.operation.startswith("gloo") else returned
+            missed = [rank for rank in suspects if _never_entered(pending, rank, returned.get(rank))]
             if missed:
                 return returned_early(missed, pending.operation)
         quiet = min((node.quiet_for for node in nodes if node.quiet_for is not None), default=0.0)

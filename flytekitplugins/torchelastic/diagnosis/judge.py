@@ -61,7 +61,7 @@ def _behind(victim: Failure | None, finding: Failure | None, stuck: Sequence, re
         first = min(stuck, key=lambda each: each.rank)
         summary = f"a collective timed out waiting for {text.ranks(each.rank for each in stuck)}"
         return Failure(Kind.TIMEOUT, f"{summary} on {first.node}", hints=victim.hints, time=victim.time)
-    if victim.kind is Kind.PEER and returned and not stuck:
+    if returned and not stuck:
         return dataclasses.replace(hang.returned_early(returned), detail=f"Rank {victim.rank}: {victim.detail}")
     return victim
 

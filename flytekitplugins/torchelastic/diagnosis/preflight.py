@@ -65,7 +65,10 @@ class Build:
 
 def examine(node: Node, environment: Mapping[str, str], wishes: Wishes) -> None:
     """Fills in the node's versions and checks, and logs them."""
+    known = len(node.checks)
     inspect(node, environment, wishes)
+    for check in node.checks[known:]:
+        check.detail += " Elastic(preflight=False) skips this check." * (check.status == "fail")
     facts = [f"{name} {version}" for name, version in node.versions.items() if version != "none"]
     facts += [check.detail for check in node.checks if check.status == "ok" and check.name in ("shm", "gpus")]
     log.info("%s: %d worker(s), %s", node.name, node.workers, ", ".join(facts))

@@ -8,11 +8,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from types import FrameType
 
 from .. import _torch
 from ..log import log
 from ..records import Pending, Sample
 from . import stacks
+from .hang import JOINING
 
 INTERVAL = 0.5
 # Only a wait this long is worth a copy of the flight recorder.
@@ -73,10 +75,18 @@ class Probe:
         return Sample(
             entered=last.entered | entered,
             completed=counters[1] if counters else None,
-            pending=self._pending or [],
+            pending=[JOINING] if waiting and not entered and _joins_all_ranks(frame) else self._pending or [],
             in_group=bool(entered),
             waiting_since=((None if changed else last.waiting_since) or now) if waiting else None,
             stack=stacks.from_frame(frame),
             changed_at=now if changed else last.changed_at,
             taken_at=now,
         )
+
+
+def _joins_all_ranks(frame: FrameType | None) -> bool:
+    while frame and not (
+        frame.f_code.co_name == "init_process_group" and frame.f_code.co_filename.endswith(_WAITING_FILES)
+    ):
+        frame = frame.f_back
+    return frame is not None and str(frame.f_locals.get("world_size")) in ("-1", os.environ["WORLD_SIZE"])

@@ -121,8 +121,7 @@ class Agent(SimpleElasticAgent):
         """A node is not called before its libraries are imported, or a running job would stop to wait for that."""
         node = self._station.node
         if node.failed:
-            summary, hint = f"{node.name}: {node.failed[0].detail}", "Elastic(preflight=False) skips this check."
-            self._obstacle = Failure(Kind.BAD_NODE, summary, node=node.name, hints=[hint])
+            self._obstacle = Failure(Kind.BAD_NODE, f"{node.name}: {node.failed[0].detail}", node=node.name)
         try:
             while not (self._ready or self._obstacle or self._departure.is_due):
                 self._ready = self._station.server.is_ready(0.1)
@@ -244,12 +243,16 @@ class Agent(SimpleElasticAgent):
 
     def _supervise(self, group: WorkerGroup) -> Report:
         ranks = cast(Ranks, self._ranks)
+        returned: list[int] = []
         while not self._round_is_over:
+            returned = ranks.returned
             if self._monitor_workers(group).state == WorkerState.SUCCEEDED and not self._departure.is_due:
-                return Report(finished=True, returned=ranks.returned, activity=ranks.activity())
+                return Report(returned=ranks.returned, activity=ranks.activity())
             self._listen()
         sightings = self._settle(group)
-        report = Report(False, self._departure.is_due, ranks.returned, ranks.failures, sightings)
+        # A machine that shuts down signals the workers too, so one that returned with the signal has not finished.
+        preempted = self._departure.is_due
+        report = Report(preempted, returned if preempted else ranks.returned, ranks.failures, sightings)
         self._raise(Alarm.REGROUP if report.preempted else None)
         self._stop_workers(group)
         return report

@@ -77,7 +77,6 @@ class TaskContext:
     def enter(self, round_id: str, rank: int, round_folder: Path) -> FlyteContext:
         """Makes this the current context, for the rest of the process."""
         logger.setLevel(self.log_level)
-        # flytekit draws local paths from `random`, which ranks seed alike, so each needs a folder of its own.
         sandbox = round_folder / f"rank-{rank}"
         files = FileAccessProvider(sandbox, self.upload_prefix, self.data_config, self.upload_metadata)
         checkpoints = CheckpointStore(Blobs(files), self.checkpoint_prefix)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from .. import pod
 from ..diagnosis import gpus, machine
-from ..errors import ElasticError
 from ..log import log
 
 if TYPE_CHECKING:
@@ -40,14 +39,14 @@ def task_environment(task: ElasticTask, in_pod: bool) -> dict[str, str]:
 def share_machine(
     environment: dict[str, str], nproc_per_node: int | str, nodes: int, alone: bool
 ) -> list[tuple[int, dict[str, str]]]:
-    """Workers and variables for each of `nodes` nodes on this machine. `alone`: the job has no other nodes."""
+    """Workers and variables for each of `nodes` nodes on this machine. `alone`: the job has no other nodes.
+
+    No workers means that `"gpu"` has found too few.
+    """
     devices = gpus.visible(environment) if nodes > 1 or isinstance(nproc_per_node, str) else []
     share = len(devices) // nodes
     if nproc_per_node == "gpu" and not share:
-        raise ElasticError(
-            f"nproc_per_node='gpu' needs a GPU for each of {nodes} node(s) on this machine, which shows "
-            f"{len(devices)}. Request GPUs with Resources(gpu=...), or use nproc_per_node='auto'."
-        )
+        return [(0, environment)] * nodes
     workers = nproc_per_node if isinstance(nproc_per_node, int) else share or max(1, machine.usable_cpus() // nodes)
     if nodes > 1 and devices and share < workers:
         result = f"each node sees {share}" if share else "they are hidden and the workers get none"

@@ -24,7 +24,7 @@ from ..diagnosis import failure, gpus, judge, preflight
 from ..diagnosis.hints import Advisor
 from ..errors import ElasticError, RetryableError, WorkerError, WorkerLostError
 from ..log import log
-from ..records import History, Kind, Node
+from ..records import Check, History, Kind, Node
 from . import transport
 from .context import TaskContext
 from .environment import share_machine, task_environment
@@ -96,7 +96,13 @@ def _make_stations(
 
     stations = []
     for index, ((workers, variables), server) in enumerate(zip(shares, servers, strict=True)):
-        node = Node(_node_name(plan, index), workers)
+        node = Node(_node_name(plan, index), workers or 1)
+        if not workers:
+            shortage = (
+                f"nproc_per_node='gpu' needs a GPU for each of {len(shares)} node(s) on this machine, which shows "
+                f"{len(gpus.visible(variables))}. Request GPUs with Resources(gpu=...), or use nproc_per_node='auto'."
+            )
+            node.checks.append(Check("gpus", "fail", shortage))
         if config.preflight:
             preflight.examine(node, variables, preflight.Wishes.of(task, plan.in_pod))
         if index:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+import torch
 from torch.distributed import TCPStore
 
 from .plan import LOOPBACK
@@ -29,11 +30,9 @@ def serve(port: int, loopback_only: bool) -> TCPStore:
     # Left to itself, TCPStore listens on every interface, whatever host it is given.
     listener = socket.create_server((LOOPBACK, port), backlog=socket.SOMAXCONN)
     port, fd = listener.getsockname()[1], listener.detach()
-    try:
-        return TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=fd)
-    except RuntimeError:
-        # In older versions of torch, only the older server takes a socket.
-        return TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=fd, use_libuv=False)
+    # In older versions of torch, only the server without libuv takes a socket.
+    libuv = torch.__version__ >= "2.13"
+    return TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=fd, use_libuv=libuv)
 
 
 class Link:

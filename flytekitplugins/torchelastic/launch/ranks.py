@@ -18,6 +18,7 @@ from .forkserver import ForkServer, kill_group
 from .worker import STACK_SIGNAL, Assignment, Outcome
 
 EXIT_PATIENCE = 30.0
+_MOST_EXIT_WAITS = 60
 _KILL_PATIENCE = 10.0
 _GLANCE = 0.2
 
@@ -50,6 +51,7 @@ class Ranks:
         self._workers = [_Worker(job, pid) for job, pid in zip(jobs, pids, strict=True)]
         self._stopping = False
         self._all_returned_at: float | None = None
+        self._cpu_at_exit: list[float] = []
         advisor.begin_round()
 
     @property
@@ -74,10 +76,15 @@ class Ranks:
         """All have returned, and have had their time to join their threads and exit."""
         if len(self.returned) < len(self._workers):
             return False
-        self._all_returned_at = self._all_returned_at or time.monotonic()
-        if self.alive and time.monotonic() - self._all_returned_at > EXIT_PATIENCE:
-            log.warning("A thread or exit handler keeps a worker alive %g s after its return.", EXIT_PATIENCE)
-            self.kill()
+        now = time.monotonic()
+        self._all_returned_at = self._all_returned_at or now
+        if self.alive and now - self._all_returned_at >= EXIT_PATIENCE * len(self._cpu_at_exit):
+            self._cpu_at_exit.append(sum(_cpu_seconds(each.pid) for each in self._workers if each.alive))
+            *before, used = self._cpu_at_exit
+            # One that is at work may be finishing a save in the background.
+            if before and (abs(used - before[-1]) < EXIT_PATIENCE / 50 or len(before) >= _MOST_EXIT_WAITS):
+                log.warning("A thread or exit handler keeps a worker alive after its return, so it is killed.")
+                self.kill()
         return not self.alive
 
     def poll(self, timeout: float) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 
@@ -25,13 +25,28 @@ class Departure:
 
 
 @contextlib.contextmanager
-def catching_sigterm() -> Iterator[Departure]:
-    departure = Departure()
+def _on_sigterm(handler: Callable[..., None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
-        yield departure
+        yield
         return
-    previous = signal.signal(signal.SIGTERM, lambda *_: setattr(departure, "is_due", True))
+    previous = signal.signal(signal.SIGTERM, handler)
     try:
-        yield departure
+        yield
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_DFL if previous is None else previous)
+
+
+@contextlib.contextmanager
+def catching_sigterm() -> Iterator[Departure]:
+    departure = Departure()
+    with _on_sigterm(lambda *_: setattr(departure, "is_due", True)):
+        yield departure
+
+
+def leaving_on_sigterm() -> contextlib.AbstractContextManager[None]:
+    """Process 1 of a container ignores a signal that it has no handler for."""
+
+    def leave(*_: object) -> None:
+        raise Leaving
+
+    return _on_sigterm(leave)

@@ -21,7 +21,7 @@ from ..errors import ElasticError
 from ..log import log
 from .ledger import SharedLedger
 from .plan import in_job, in_pod
-from .signals import Leaving
+from .signals import Leaving, leaving_on_sigterm
 
 if TYPE_CHECKING:
     from ..task import ElasticTask
@@ -38,17 +38,21 @@ class VerdictIsWritten(IgnoreOutputs):
 @contextlib.contextmanager
 def guarded(task: ElasticTask, ctx: FlyteContext) -> Iterator[None]:
     """Around all that flytekit does before it writes outputs or an error, the upload of output files included."""
-    if not in_job(task, ctx):
-        with _worded() if in_pod(ctx) else contextlib.nullcontext():
-            yield
+    if not in_pod(ctx):
+        yield
         return
+    with leaving_on_sigterm(), _one_verdict(ctx) if in_job(task, ctx) else contextlib.nullcontext(), _worded():
+        yield
+
+
+@contextlib.contextmanager
+def _one_verdict(ctx: FlyteContext) -> Iterator[None]:
     ledger = SharedLedger(Blobs(ctx.file_access), ctx.user_space_params.output_metadata_prefix)
     if _has_verdict(ledger):
         _leave_quietly()
     token = current_ledger.set(ledger)
     try:
-        with _worded():
-            yield
+        yield
     except Exception as error:
         reason = error.value if isinstance(error, FlyteUserRuntimeException) else error
         if isinstance(reason, VerdictIsWritten):
@@ -66,11 +70,12 @@ def guarded(task: ElasticTask, ctx: FlyteContext) -> Iterator[None]:
 def _require_right_to_write(ledger: SharedLedger, error: Exception | None) -> None:
     if _has_verdict(ledger):
         _leave_quietly()
-    if not ledger.has_claimed and not ledger.owner():
-        # No job has formed, and whatever stops this pod here stops them all.
-        ledger.take_over()
-    if ledger.is_owner():
-        return
+    with _leaving_if_unreadable():
+        if not ledger.has_claimed and not ledger.owner():
+            # No job has formed, and whatever stops this pod here stops them all.
+            ledger.take_over()
+        if ledger.is_owner():
+            return
     if not ledger.has_claimed:
         log.error("This pod cannot go on, and leaves the verdict to the others: %s", error)
         raise Leaving
@@ -84,10 +89,16 @@ def _require_right_to_write(ledger: SharedLedger, error: Exception | None) -> No
 
 
 def _has_verdict(ledger: SharedLedger) -> bool:
-    try:
+    with _leaving_if_unreadable():
         return ledger.has_verdict()
+
+
+@contextlib.contextmanager
+def _leaving_if_unreadable() -> Iterator[None]:
+    try:
+        yield
     except Exception as error:
-        log.error("The blob store cannot be read, so this pod cannot know the job's verdict: %s", error)
+        log.error("The blob store does not answer, so this pod cannot know the job's verdict: %s", error)
         raise Leaving from None
 
 

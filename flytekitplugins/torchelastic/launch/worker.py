@@ -23,6 +23,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from flytekit import FlyteContext
 from flytekit.extend import IgnoreOutputs
+from flytekit.interfaces.random import random as flyte_random
 
 from .. import _torch
 from ..diagnosis import exceptions
@@ -126,7 +127,9 @@ def _prepare_process(job: Assignment, forked_from_task: bool) -> None:
     gc.enable()
     if job.setup.collective_timeout is not None:
         _torch.set_default_collective_timeout(job.setup.collective_timeout)
+    _torch.keep_gloo_groups_of_ddp()
     # A fork has what its parent read from the environment, and drew at random, when it imported a library.
+    flyte_random.seed()
     if forked_from_task:
         atexit._clear()
         if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(threads):
@@ -201,6 +204,9 @@ def _exit(code: int) -> NoReturn:
     try:
         if code == 0:
             threading._shutdown()  # type: ignore[attr-defined]
+            if (cuda := sys.modules["torch"].cuda).is_initialized():
+                # NCCL calls return before their kernels run, and peers may still need this rank's part.
+                cuda.synchronize()
         atexit._run_exitfuncs()
         logging.shutdown()
         for each in gc.get_objects():
