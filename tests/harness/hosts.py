@@ -62,7 +62,8 @@ class Hosts:
         self._names[index] = name
         self._write()
         script = (
-            f"hostname {name} && mount --bind {shlex.quote(str(self._hosts))} /etc/hosts && "
+            f"hostname {name} && mount -t tmpfs shm /dev/shm && "
+            f"mount --bind {shlex.quote(str(self._hosts))} /etc/hosts && "
             f'mount --bind {shlex.quote(str(self._resolver))} /etc/nsswitch.conf && exec "$@"'
         )
         outer = (
