@@ -15,6 +15,7 @@ def work(folder: str, steps: int, hold: bool) -> None:
         torch.nn.Sequential(torch.nn.Linear(256, 512), torch.nn.ReLU(), torch.nn.Linear(512, 10))
     )
     optimizer, batch, stamps = torch.optim.SGD(model.parameters(), lr=0.01), torch.randn(512, 256), []
+    Path(folder, "begun").touch()
     for _ in range(steps):
         optimizer.zero_grad()
         model(batch).square().mean().backward()

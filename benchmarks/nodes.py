@@ -1,7 +1,8 @@
-"""How the rendezvous and the store's traffic grow with the number of nodes."""
+"""How the rendezvous and the store's traffic grow with the number of nodes, and how fast a range shrinks."""
 
 import argparse
 import re
+import signal
 import subprocess
 import tempfile
 import time
@@ -42,8 +43,22 @@ def measure(nodes: int) -> None:
     )
 
 
+def shrink(name: str, number: int) -> None:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Scenario(Path(folder), {"nnodes": "2:3"}, {"steps": 4}, [NodeFault(1, "", 0)]) as job,
+    ):
+        job.start().await_hold(1, 3)
+        start = time.monotonic()
+        job.delete(2, number, replace=False)
+        job.await_hold(1, 2)
+        print(f"a range of 3 nodes, one {name}: 2 have resumed after {time.monotonic() - start:.1f} s", flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("nodes", type=int, nargs="*", default=[2, 4, 8, 16])
     for count in parser.parse_args().nodes:
         measure(count)
+    for fate in {"preempted": signal.SIGTERM, "killed": signal.SIGKILL, "frozen": signal.SIGSTOP}.items():
+        shrink(*fate)

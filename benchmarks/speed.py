@@ -2,8 +2,10 @@
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -74,11 +76,37 @@ def memory(launcher: str, ranks: int) -> float:
         return sum(each.memory_full_info().pss for each in [top, *top.children(recursive=True)]) / 2**20
 
 
-def steady_step(launcher: str, ranks: int) -> float:
-    with running(launcher, ranks, steps=1500) as (process, folder):
-        process.wait()
-        stamps = json.loads((folder / "stamps").read_text())[200:]
-        return (stamps[-1] - stamps[0]) / (len(stamps) - 1) * 1000
+def steady_step() -> None:
+    """Both jobs are alive and take turns of a second, since this is too small to see between separate runs."""
+    with running("ours", 2, steps=8000) as ours, running("torchrun", 2, steps=8000) as theirs:
+        jobs, turns = (ours, theirs), []
+        wait_until(lambda: all((folder / "begun").exists() for _, folder in jobs), "both jobs")
+        trees = [[top, *top.children(recursive=True)] for top in (psutil.Process(each.pid) for each, _ in jobs)]
+
+        def send(tree: list[psutil.Process], number: int) -> None:
+            for process in tree:
+                with contextlib.suppress(psutil.Error):
+                    process.send_signal(number)
+
+        try:
+            while not any((folder / "stamps").exists() for _, folder in jobs):
+                send(trees[1 - len(turns) % 2], signal.SIGSTOP)
+                send(trees[len(turns) % 2], signal.SIGCONT)
+                turns.append(time.perf_counter())
+                time.sleep(1)
+        finally:
+            send(trees[0] + trees[1], signal.SIGCONT)
+        for process, _ in jobs:
+            process.wait()
+        stamps = [json.loads((folder / "stamps").read_text()) for _, folder in jobs]
+    within = (
+        [t for t in stamps[turn % 2] if start < t < end] for turn, (start, end) in enumerate(itertools.pairwise(turns))
+    )
+    means = [(each[-1] - each[0]) / (len(each) - 1) for each in within]
+    ratios = [mine / other for mine, other in zip(means[::2], means[1::2], strict=False)]
+    error = statistics.stdev(ratios) / len(ratios) ** 0.5
+    print(f"Steady step, 2 ranks: ours/torchrun {statistics.geometric_mean(ratios):.3f} +- {error:.3f}", end=" ")
+    print(f"({len(ratios)} pairs of turns, {statistics.median(means) * 1000:.1f} ms a step)", flush=True)
 
 
 def watching_cost(launcher: str, ranks: int) -> float:
@@ -140,20 +168,21 @@ def main() -> None:
         "fork": ("Start to exit, s (ranks)", start_to_exit, [("fork", 4), ("floor", 1)], 1),
         "restart1": ("Fault to next step, s (nodes)", fault_to_step, [("ours", 1), ("stock", 1)], 1),
         "restart2": ("Fault to next step, s (nodes)", fault_to_step, [("ours", 2), ("stock", 2)], 1),
-        "step": ("Steady step, ms (ranks)", steady_step, [("ours", 2), ("torchrun", 2)], 2),
         "watching": ("Watching, % of a core (ranks)", watching_cost, [("ours", 2), ("torchrun", 2)], 0),
         "memory": ("Memory, MiB of PSS (ranks)", memory, [("ours", 8), ("stock", 8), ("torchrun", 8)], 0),
         "ranks-time": ("Start to exit, s (ranks)", start_to_exit, [("ours", 40), ("ours", 4)], 0),
         "ranks-memory": ("Memory, MiB of PSS (ranks)", memory, [("ours", 40), ("ours", 4)], 0),
     }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=measures, default=measures)
+    parser.add_argument("--only", nargs="+", choices=[*measures, "step"], default=[*measures, "step"])
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     print(f"{os.cpu_count()} cores, Python {sys.version.split()[0]}")
-    for title, measure, cases, weight in (measures[name] for name in arguments.only):
+    for title, measure, cases, weight in (measures[name] for name in arguments.only if name != "step"):
         compare(title, measure, cases, max(1, weight * arguments.repeats))
+    if "step" in arguments.only:
+        steady_step()
 
 
 if __name__ == "__main__":

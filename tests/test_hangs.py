@@ -24,7 +24,7 @@ def error_of(work):
     [
         ("time.sleep(1000)", "idle"),
         ("import re; re.match('(a*)*b', 'a' * 99)", "busy"),
-        ("time.sleep(1); os.kill(os.getpid(), signal.SIGSTOP)", "stopped"),
+        ("time.sleep(2); os.kill(os.getpid(), signal.SIGSTOP)", "stopped"),
     ],
 )
 def test_a_timeout_names_the_stuck_rank_on_another_node_and_its_stack(elastic, stuck, state):

@@ -30,7 +30,8 @@ def _batch(step):
 
 def _layer():
     torch.manual_seed(0)
-    return torch.nn.Linear(8, 1, dtype=torch.float64)
+    # One parameter: DDP reorders several after its first step, which would change the rounding after a restart.
+    return torch.nn.Linear(8, 1, bias=False, dtype=torch.float64)
 
 
 def _model():
@@ -47,14 +48,12 @@ def _step(model, optimizer, step, rank, world):
 
 def expected(steps):
     """The weights that any number of ranks must reach, to within rounding."""
-    layer = _layer()
-    weights, velocity = torch.cat([layer.weight.detach()[0], layer.bias.detach()]), 0
+    weights, velocity = _layer().weight.detach()[0], 0
     for step in range(steps):
         inputs, targets = _batch(step)
-        inputs = torch.nn.functional.pad(inputs, (0, 1), value=1)
         velocity = 0.9 * velocity + 2 * (inputs @ weights - targets[:, 0]) @ inputs / BATCH
         weights = weights - 0.01 * velocity
-    return weights[:-1].tolist()
+    return weights.tolist()
 
 
 class Run:

@@ -36,12 +36,17 @@ def _has_completed_one(sample: Sample) -> bool:
     return bool(sample.completed) or entered > (sample.waiting_since is not None)
 
 
+def _quiet_for(sample: Sample, now: float) -> float:
+    """Nothing is known of the time since the last sample, until the probe is overdue."""
+    return max(sample.taken_at, now - _STALE_AFTER) - sample.changed_at
+
+
 def activity(running: Sequence[Sample], returned: Mapping[int, Sample], lingering: list[int], now: float) -> Activity:
     waits = [(_waited(sample, now) or 0.0, sample) for sample in running]
     stuck = {(p.group, p.number): p for waited, sample in waits if waited >= _CERTAIN_AFTER for p in sample.pending}
     return Activity(
         started=any(map(_has_completed_one, running)),
-        quiet_for=min((now - sample.changed_at for sample in running if sample.in_group), default=None),
+        quiet_for=min((_quiet_for(sample, now) for sample in running if sample.in_group), default=None),
         waited_for=max((waited for waited, _ in waits), default=0.0),
         stuck_in=list(stuck.values()),
         returned={rank: sample.entered for rank, sample in returned.items()},

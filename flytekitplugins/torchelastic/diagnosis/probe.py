@@ -16,9 +16,9 @@ from ..records import Pending, Sample
 from . import stacks
 from .hang import JOINING
 
-INTERVAL = 0.5
+INTERVAL = 1.0
 # Only a wait this long is worth a copy of the flight recorder.
-_LOOK_UP_AFTER = 1.4
+_LOOK_UP_AFTER = 1.5
 _WAITING_FILES = tuple(os.path.join("torch", "distributed", name) for name in ("distributed_c10d.py", "rendezvous.py"))
 
 

@@ -40,6 +40,7 @@ from .signals import Departure, Leaving
 # How long the ranks get to fail on their own, so that the cause is not mistaken for a rank that we stopped.
 _SETTLE = {Alarm.PEER: 5.0, Alarm.TIMEOUT: 1.0}
 _FAULT_GRACE = 2.0
+_LONE_POLL = 0.5
 
 
 class _CalledOff(Exception):
@@ -234,7 +235,8 @@ class Agent(SimpleElasticAgent):
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         ranks = cast(Ranks, self._ranks)
-        ranks.poll(self._plan.monitor_interval)
+        # A worker's exit ends the wait at once, so a node on its own has little to poll for.
+        ranks.poll(self._plan.monitor_interval if len(self._call.agents) > 1 else _LONE_POLL)
         if kinds := {failure.kind for failure in ranks.failures}:
             own_fault = kinds - {Kind.PEER, Kind.TIMEOUT}
             self._raise(Alarm.FAULT if own_fault else Alarm.TIMEOUT if Kind.TIMEOUT in kinds else Alarm.PEER)

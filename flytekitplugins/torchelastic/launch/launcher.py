@@ -152,7 +152,7 @@ def _conclude(task: ElasticTask, ctx: FlyteContext, plan: Plan, history: History
         if task.enable_deck and not plan.in_pod:
             # flytekit writes a local deck only on success.
             _flytekit.write_deck(task.name, params)
-        error, cause = _error(history, plan), _users_exception(history, stations)
+        error, cause = _error(history, plan), None if plan.in_pod else _users_exception(history, stations)
         for station in stations:
             shutil.rmtree(station.round_folder, ignore_errors=True)
         raise error from cause

@@ -21,6 +21,7 @@ EXIT_PATIENCE = 30.0
 _MOST_EXIT_WAITS = 60
 _KILL_PATIENCE = 10.0
 _GLANCE = 0.2
+_LOOK_INTERVAL = 0.4
 
 
 @dataclass
@@ -50,6 +51,7 @@ class Ranks:
         self._server, self._node, self._advisor = server, node, advisor
         self._workers = [_Worker(job, pid) for job, pid in zip(jobs, pids, strict=True)]
         self._stopping = False
+        self._looked_at = 0.0
         self._all_returned_at: float | None = None
         self._cpu_at_exit: list[float] = []
         advisor.begin_round()
@@ -91,8 +93,10 @@ class Ranks:
         exits = {pid: (code, moment) for pid, code, moment in self._server.exits(timeout)}
         for worker in self._workers:
             worker.alive &= worker.pid not in exits
-        if self._stopping:
+        # A worker's outcome nearly always comes with its exit, so the files are seldom worth a look without one.
+        if self._stopping or not (exits or time.monotonic() - self._looked_at > _LOOK_INTERVAL):
             return
+        self._looked_at = time.monotonic()
         self._advisor.watch()
         written = set(os.listdir(self._workers[0].job.folder))
         for worker in self._workers:

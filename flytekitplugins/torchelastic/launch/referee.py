@@ -22,7 +22,7 @@ from .plan import Plan
 from .roster import Roster
 from .signals import Departure
 
-_STEADY_POLL = 0.5
+_STEADY_POLL = 1.0
 _LOOK_PATIENCE = 5.0
 # Beyond the grace period: settling, looking, and waiting for killed workers.
 _STOP_MARGIN = 30.0

@@ -45,9 +45,8 @@ class Standby:
 
     def try_to_host(self) -> TCPStore | None:
         host, port = self._endpoint
-        name, certain = pod_name(host), self._plan.is_host
-        if certain is None and name is not None:
-            certain = name.endswith("-worker-0")
+        # All pods of a job get the same settings, so a pod's name outranks is_host.
+        certain = name.endswith("-worker-0") if (name := pod_name(host)) else self._plan.is_host
         if certain:
             return serve(port, loopback_only=False)
         # With no name to go by: the first process to take the port on the machine that has the address.
