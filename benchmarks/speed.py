@@ -31,6 +31,8 @@ if __name__ == "__main__":
     work(sys.argv[1], int(sys.argv[2]), sys.argv[3] == "True")
 """
 FLOOR = "import torch, torch._dynamo, flytekit, flytekitplugins.kfpytorch"
+# By luck of its heap's layout, under any launcher, glibc makes a process fault its tensors in again at every step.
+STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 
 @contextlib.contextmanager
@@ -51,8 +53,9 @@ def running(launcher: str, ranks: int, steps: int = 1, hold: bool = False) -> It
             "torchrun": [*torchrun, module.__file__, *arguments],
             "torchrun, no flytekit": [*torchrun, str(ROOT / "benchmarks" / "ddp.py"), *arguments],
         }.get(launcher, attempt.command)
+        environment = attempt.environment | (STEADY_HEAP if steps > 1 else {})
         with open(Path(folder, "log"), "w") as log:
-            process = subprocess.Popen(command, env=attempt.environment, cwd=folder, stdout=log, stderr=log)
+            process = subprocess.Popen(command, env=environment, cwd=folder, stdout=log, stderr=log)
         try:
             yield process, Path(folder)
         finally:
@@ -76,10 +79,10 @@ def memory(launcher: str, ranks: int) -> float:
         return sum(each.memory_full_info().pss for each in [top, *top.children(recursive=True)]) / 2**20
 
 
-def steady_step() -> None:
-    """Both jobs are alive and take turns of a second, since this is too small to see between separate runs."""
-    with running("ours", 2, steps=8000) as ours, running("torchrun", 2, steps=8000) as theirs:
-        jobs, turns = (ours, theirs), []
+def step_times(*launchers: str) -> list[float]:
+    """Two jobs are alive and take turns of a second, since 1% is too small to see between separate runs."""
+    with running(launchers[0], 2, steps=2000) as first, running(launchers[1], 2, steps=2000) as second:
+        jobs, turns = (first, second), []
         wait_until(lambda: all((folder / "begun").exists() for _, folder in jobs), "both jobs")
         trees = [[top, *top.children(recursive=True)] for top in (psutil.Process(each.pid) for each, _ in jobs)]
 
@@ -103,10 +106,17 @@ def steady_step() -> None:
         [t for t in stamps[turn % 2] if start < t < end] for turn, (start, end) in enumerate(itertools.pairwise(turns))
     )
     means = [(each[-1] - each[0]) / (len(each) - 1) for each in within]
-    ratios = [mine / other for mine, other in zip(means[::2], means[1::2], strict=False)]
+    pairs = len(means) // 2
+    return [statistics.mean(means[job::2][:pairs]) for job in (0, 1)]
+
+
+def steady_step(repeats: int) -> None:
+    runs = [step_times("ours", "torchrun") for _ in range(repeats)]
+    runs += [step_times("torchrun", "ours")[::-1] for _ in range(repeats)]
+    ratios = [ours / theirs for ours, theirs in runs]
     error = statistics.stdev(ratios) / len(ratios) ** 0.5
     print(f"Steady step, 2 ranks: ours/torchrun {statistics.geometric_mean(ratios):.3f} +- {error:.3f}", end=" ")
-    print(f"({len(ratios)} pairs of turns, {statistics.median(means) * 1000:.1f} ms a step)", flush=True)
+    print(f"({min(ratios):.3f} to {max(ratios):.3f}; {statistics.median(run[0] for run in runs) * 1000:.1f} ms a step)")
 
 
 def watching_cost(launcher: str, ranks: int) -> float:
@@ -182,7 +192,7 @@ def main() -> None:
     for title, measure, cases, weight in (measures[name] for name in arguments.only if name != "step"):
         compare(title, measure, cases, max(1, weight * arguments.repeats))
     if "step" in arguments.only:
-        steady_step()
+        steady_step(arguments.repeats)
 
 
 if __name__ == "__main__":
