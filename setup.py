@@ -50,7 +50,10 @@ setup(
             "types-PyYAML",
         ],
     },
-    entry_points={"console_scripts": ["flyte-elastic=flytekitplugins.torchelastic.cli:main"]},
+    entry_points={
+        "console_scripts": ["flyte-elastic=flytekitplugins.torchelastic.cli:main"],
+        "flytekit.plugins": ["torchelastic=flytekitplugins.torchelastic.launch.head_start"],
+    },
     classifiers=[
         "Intended Audience :: Science/Research",
         "Programming Language :: Python :: 3.10",

@@ -16,7 +16,6 @@ import contextlib
 import ctypes
 import gc
 import importlib
-import json
 import os
 import signal
 import socket
@@ -35,11 +34,12 @@ from ..diagnosis import gpus
 from ..errors import ElasticError, RetryableError
 from ..log import log
 from . import worker
+from .head_start import command, take_spare
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _IMPORT_PATIENCE = 900
 # The first optimizer imports torch._dynamo, which takes seconds.
-_ALWAYS_PRELOADED = ("torch", "torch.distributed", "torch._dynamo")
+_ALWAYS_PRELOADED = ("flytekitplugins.torchelastic.config", "torch", "torch.distributed", "torch._dynamo")
 
 
 class ForkServer:
@@ -55,12 +55,16 @@ class ForkServer:
         self._launch()
 
     def _launch(self) -> None:
+        self._ready, self._launched_at = False, time.monotonic()
+        self._process: subprocess.Popen | None = None
+        if spare := take_spare(self._method, self._environment, self._preload, self._path):
+            self._process, self.pid, self._connection = spare[0], spare[0].pid, Connection(spare[1].detach())
+            return
         ours, theirs = socket.socketpair()
-        self._ready, self._process, self._launched_at = False, None, time.monotonic()
         arguments = (theirs.fileno(), os.getpid(), self._method, self._preload, self._path)
         if self._method == "forkserver":
             self._process = subprocess.Popen(
-                _command(self._path, __name__, "serve", *arguments),
+                command(self._path, __name__, "serve", *arguments),
                 env=self._environment,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
@@ -224,7 +228,7 @@ def _answer(connection: Connection, fresh_interpreter: bool, call: worker.Call |
             _die_with(server)
             if fresh_interpreter:
                 os.environ.update(worker.Assignment.load(assignment).environment)
-                os.execv(sys.executable, _command(sys.path, worker.__name__, "main", assignment))
+                os.execv(sys.executable, command(sys.path, worker.__name__, "main", assignment))
             worker.main(assignment, call)
         raise AssertionError("unreachable")
 
@@ -256,14 +260,6 @@ def _end_descendants() -> None:
             kill_group(process.pid)
         time.sleep(0.005)
         list(_reaped())
-
-
-def _command(path: list[str], module: str, function: str, *arguments: object) -> list[str]:
-    code = (
-        "import gc, json, sys; gc.disable(); sys.path[:], arguments = json.loads(sys.argv[1]); "
-        f"from {module} import {function}; {function}(*arguments)"
-    )
-    return [sys.executable, *["-O"] * sys.flags.optimize, "-c", code, json.dumps([list(map(str, path)), arguments])]
 
 
 def _fork() -> int:
