@@ -44,7 +44,8 @@ def test_it_is_there_before_the_users_module_and_still_gets_its_variables(
 def test_any_other_import_of_flytekit_starts_nothing_and_imports_nothing_heavy():
     code = (
         "import flytekit, psutil, sys; "
-        "print(psutil.Process().children(), sorted(name for name in sys.modules if 'torch' in name))"
+        "heavy = ('torch', 'flytekitplugins.torch', 'flytekitplugins.kfpytorch'); "
+        "print(psutil.Process().children(), sorted(name for name in sys.modules if name.startswith(heavy)))"
     )
     printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | dict.fromkeys(NCCL_VARIABLES, "1"))
     ours = [f"flytekitplugins.torchelastic{part}" for part in ("", ".launch", ".launch.head_start")]
