@@ -1,6 +1,7 @@
 """Each private name of torch and flytekit that the plugin leans on, so that a move shows here first."""
 
 import inspect
+import pickle
 
 import pytest
 import torch.distributed.distributed_c10d as c10d
@@ -48,11 +49,40 @@ def test_the_collective_counters_count(elastic):
         group = dist.new_group()
         for each in (None, None, group):
             dist.all_reduce(torch.ones(1), group=each)
-        counters = _torch.collective_counters()
-        return repr((_torch.collectives_entered(), counters and counters[0]))
+        return repr((_torch.collectives_entered(), _torch._backend_names()))
         """
-    counts_gloo = c10d.torch.__version__ >= "2.8"
-    assert elastic(body, "str")() == repr(({"0": 2, "1": 1}, 3 if counts_gloo else None))
+    assert elastic(body, "str")() == repr(({"0": 2, "1": 1}, {"gloo"}))
+
+
+@pytest.mark.skipif(c10d.torch.__version__ < "2.8", reason="this torch has no flight recorder for gloo")
+def test_even_the_first_collective_shows_as_unfinished(elastic):
+    body = """
+        from flytekitplugins.torchelastic import _torch
+        from tests.harness.flyte import wait_until
+        dist.init_process_group("gloo")
+        store, seen = dist.distributed_c10d._get_default_store(), None
+        if rank == 1:
+            store.wait(["seen"])
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        if rank == 0:
+            seen = _torch.collective_counters(), [each.number for each in _torch.pending_collectives()]
+            store.set("seen", "")
+        work.wait()
+        wait_until(lambda: len(set(_torch.collective_counters())) == 1, "it to count as completed")
+        return seen and [seen[0][0] > 0, seen[0][1] == 0, seen[1] == [1]]
+        """
+    assert elastic(body, "list[bool]", nproc_per_node=2)() == [True, True, True]
+
+
+def test_a_backend_with_a_recorder_of_its_own_is_read_too(mocker):
+    def dump(*_, backend="gloo"):
+        """Takes a backend."""
+        status = {"0": {"last_enqueued_collective": 4, "last_completed_collective": 3}}
+        return pickle.dumps({"pg_status": status} if backend == "nccl2" else {})
+
+    mocker.patch("torch._C._distributed_c10d._dump_fr_trace", dump, create=True)
+    mocker.patch.object(_torch, "_backend_names", return_value={"gloo", "nccl2"})
+    assert _torch.collective_counters() == (5, 4)
 
 
 def test_flytekit_has(tmp_path):

@@ -7,6 +7,7 @@ tests/test_private_names.py fails when any of them moves.
 from __future__ import annotations
 
 import contextlib
+import functools
 import pickle
 import sys
 from datetime import timedelta
@@ -57,19 +58,30 @@ def collectives_entered() -> dict[str, int]:
     return counts
 
 
+def _backend_names() -> set[str]:
+    return {group._get_backend(device).name() for group in _groups().values() for device in group._device_types}
+
+
 def _flight_records(with_entries: bool) -> list[dict]:
     module = sys.modules["torch._C._distributed_c10d"]
-    dumps = [getattr(module, name, None) for name in ("_dump_fr_trace", "_dump_nccl_trace")]
+    common, nccl = (getattr(module, name, None) for name in ("_dump_fr_trace", "_dump_nccl_trace"))
+    dumps = [common, nccl]
+    if common and "backend" in (common.__doc__ or ""):
+        # Newer versions keep a recorder for each backend, and their "nccl" is one named "nccl2".
+        dumps += [functools.partial(common, backend=name) for name in _backend_names() - {"gloo"}]
     return [pickle.loads(dump(with_entries, False, False)) for dump in dumps if dump]
 
 
 def collective_counters() -> tuple[int, int] | None:
-    """How many collectives this rank has begun and completed, or None if its backend does not count."""
+    """Numbers that grow from 0 as this rank begins and completes collectives, or None if its backend has none.
+
+    They are no counts: torch's begin at -1, and give the first collective 0 in some versions and 1 in others.
+    """
     groups = [group for record in _flight_records(False) for group in record.get("pg_status", {}).values()]
     if not groups:
         return None
     begun, completed = (
-        sum(max(0, int(group[f"last_{stage}_collective"])) for group in groups) for stage in ("enqueued", "completed")
+        sum(int(group[f"last_{stage}_collective"]) + 1 for group in groups) for stage in ("enqueued", "completed")
     )
     return begun, completed
 
