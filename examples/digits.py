@@ -76,6 +76,7 @@ def accuracy(model: nn.Module, test: TensorDataset, device: torch.device) -> flo
 @task(
     task_config=Elastic(nnodes=2, nproc_per_node=1, max_restarts=3, dshm_size_limit="512Mi"),
     requests=Resources(cpu="1", mem="2Gi"),  # Add gpu="1" to train on a cluster's GPUs.
+    environment={"OMP_NUM_THREADS": "1"},  # A pod's only worker would take a thread for each core of the machine.
 )
 def train(epochs: int = 15, data: FlyteDirectory | None = None) -> Trained:
     # When any pod is preempted, every rank gets SIGTERM, and the grace period to save.

@@ -95,7 +95,7 @@ def _rounds(history: History) -> str:
 
 def _nodes(history: History) -> str:
     rows = []
-    for node in history.nodes.values():
+    for node in sorted(history.nodes.values(), key=lambda node: (len(node.name), node.name)):
         versions = ", ".join(f"{name} {version}" for name, version in node.versions.items())
         rows.append((node.name, "workers", "", f"{node.workers}; {versions}" if versions else node.workers))
         rows += [("", check.name, check.status, check.detail) for check in node.checks]
