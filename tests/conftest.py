@@ -31,7 +31,7 @@ def elastic(define):
     def make(body, returns="int", takes="", task="", **config):
         lines = textwrap.indent(textwrap.dedent(body).strip(), "    ")
         header = "import torch, torch.distributed as dist\nfrom flytekit import *\n"
-        decorator = f"@task(task_config=Elastic(**{ {'start_method': 'fork'} | config!r}), {task})"
+        decorator = f"@task(task_config=Elastic(**{flyte.FORKED | config!r}), {task})"
         prologue = 'rank, attempt = int(os.environ["RANK"]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])'
         return define(f"{header}{decorator}\ndef work({takes}) -> {returns}:\n    {prologue}\n{lines}\n").work
 

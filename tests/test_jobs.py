@@ -6,7 +6,7 @@ import tarfile
 import pytest
 
 from tests.harness import operator, training
-from tests.harness.flyte import Attempt, wait_until
+from tests.harness.flyte import FORKED, Attempt, wait_until
 from tests.harness.hosts import has_namespaces, has_networks
 from tests.harness.operator import Job
 from tests.harness.scenario import NodeFault, Scenario
@@ -19,7 +19,7 @@ STEPS = 12
 
 
 def scenario(folder, faults=(), script=None, rendezvous=None, own_network=False, **config):
-    config = {"start_method": "fork", "rdzv_configs": QUICK | (rendezvous or {}), **config}
+    config = {**FORKED, "rdzv_configs": QUICK | (rendezvous or {}), **config}
     return Scenario(folder, config, {"steps": STEPS, **(script or {})}, faults, own_network=own_network)
 
 

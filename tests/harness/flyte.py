@@ -20,6 +20,8 @@ from flytekit.tools.translator import get_serializable
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 OURS, STOCK = "flytekitplugins.torchelastic", "flytekitplugins.kfpytorch"
+# Starts fastest. Without the NCCL variables, a pod begins no fork server that it would only throw away.
+FORKED = {"start_method": "fork", "nccl_async_error_handling": None}
 PREAMBLE = """\
 import os, signal, sys, time
 from pathlib import Path
