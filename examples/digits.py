@@ -11,7 +11,7 @@ import signal
 import struct
 import threading
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 import flytekit
 import torch
@@ -43,7 +43,7 @@ def read_idx(folder: Path, name: str) -> torch.Tensor:
     return torch.frombuffer(bytearray(content), dtype=torch.uint8, offset=4 + 4 * len(shape)).reshape(shape)
 
 
-def load(data: FlyteDirectory | None) -> list[TensorDataset]:
+def load(data: Optional[FlyteDirectory]) -> list[TensorDataset]:
     """The training set and the held-out set."""
     if data is not None:
         folder = Path(data.download())
@@ -78,7 +78,7 @@ def accuracy(model: nn.Module, test: TensorDataset, device: torch.device) -> flo
     requests=Resources(cpu="1", mem="2Gi"),  # Add gpu="1" to train on a cluster's GPUs.
     environment={"OMP_NUM_THREADS": "1"},  # A pod's only worker would take a thread for each core of the machine.
 )
-def train(epochs: int = 15, data: FlyteDirectory | None = None) -> Trained:
+def train(epochs: int = 15, data: Optional[FlyteDirectory] = None) -> Trained:
     # When any pod is preempted, every rank gets SIGTERM, and the grace period to save.
     told_to_stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: told_to_stop.set())

@@ -8,6 +8,7 @@ import tarfile
 import pytest
 import torch
 from flyteidl.admin.task_pb2 import TaskSpec
+from flytekit.clis.sdk_in_container.run import is_optional
 
 from examples import digits
 from flytekitplugins.torchelastic.pod import NCCL_VARIABLES
@@ -21,6 +22,18 @@ def needs(module):
 
 def pyflyte(*arguments):
     return subprocess.check_output([BIN / "pyflyte", *map(str, arguments)], cwd=ROOT, text=True)
+
+
+def test_no_example_or_doc_types_an_input_in_the_way_that_a_remote_run_drops():
+    signatures = [
+        signature
+        for file in [*ROOT.glob("examples/*.py"), *ROOT.glob("docs/*.md"), ROOT / "README.md"]
+        for signature in re.findall(
+            r"@(?:task|workflow|dynamic)\b.*?\bdef (\w+\(.*?\))(?: ->|:)", file.read_text(), re.S
+        )
+    ]
+    assert len(signatures) > 10 and not [each for each in signatures if re.search(r"\| *None|None *\|", each)]
+    assert is_optional(digits.train.python_interface.inputs["data"])
 
 
 def test_digits_under_pyflyte_run():
