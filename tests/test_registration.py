@@ -1,4 +1,5 @@
 import copy
+import re
 import subprocess
 import sys
 import warnings
@@ -17,7 +18,7 @@ from flytekitplugins.torchelastic import CleanPodPolicy, Elastic, RunPolicy
 from flytekitplugins.torchelastic.errors import ConfigWarning
 from flytekitplugins.torchelastic.pod import NCCL_VARIABLES
 from tests.harness import strategies
-from tests.harness.flyte import register
+from tests.harness.flyte import ROOT, register
 
 pytestmark = pytest.mark.filterwarnings("error::flytekitplugins.torchelastic.errors.ConfigWarning")
 
@@ -68,6 +69,19 @@ def test_the_wire_format_is_the_stock_plugins():
     settings = {"nnodes": 3, "nproc_per_node": 4, "run_policy": RunPolicy(CleanPodPolicy.ALL, 60, 3600, 2)}
     ours, stock = registered(Elastic(**settings)), registered(kfpytorch.Elastic(**settings, increase_shared_mem=False))
     assert (ours.type, ours.task_type_version, ours.custom) == (stock.type, stock.task_type_version, stock.custom)
+
+
+def test_the_readmes_stock_task_gets_our_pod_and_keeps_the_stock_job(define):
+    (source,) = re.findall(
+        r"```python\n(@task\(\n    task_config=kfpytorch.*?)```", (ROOT / "README.md").read_text(), re.S
+    )
+    stock = define(f"from flytekitplugins import kfpytorch, torchelastic\n{source}").train
+    template, ours = register(stock), registered(Elastic(dshm_size_limit="16Gi"))
+    assert type(stock) is kfpytorch.task.PytorchElasticFunctionTask
+    assert template.custom == registered(kfpytorch.Elastic(nnodes=2, increase_shared_mem=False)).custom
+    assert template.k8s_pod.pod_spec["volumes"] == ours.k8s_pod.pod_spec["volumes"]
+    assert dict(variables(template)) == dict.fromkeys(NCCL_VARIABLES, "1")
+    assert template.k8s_pod.pod_spec["containers"][0]["volumeMounts"] == [{"name": "dshm", "mountPath": "/dev/shm"}]
 
 
 @pytest.mark.parametrize("nnodes", [1, "1", "1:1"])
