@@ -29,6 +29,7 @@ lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 test-cluster: $(VENV)/.test
 	$(BIN)/pytest -m cluster tests/cluster
@@ -46,6 +47,7 @@ test-sandbox: $(VENV)/.test
 	IMAGE=$(IMAGE) $(BIN)/pytest -m sandbox tests/test_sandbox.py
 
 bench: $(VENV)/.test
+	$(BIN)/python -m benchmarks.simulate
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.soak
 	$(BIN)/python -m benchmarks.chaos

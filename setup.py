@@ -42,6 +42,7 @@ setup(
         ],
         "dev": [
             "flytekitplugins-kfmpi<2",
+            "import-linter",
             "lightning",
             "mypy",
             "ruff",
@@ -50,10 +51,7 @@ setup(
             "types-PyYAML",
         ],
     },
-    entry_points={
-        "console_scripts": ["flyte-elastic=flytekitplugins.torchelastic.cli:main"],
-        "flytekit.plugins": ["torchelastic=flytekitplugins.torchelastic.launch.head_start"],
-    },
+    entry_points={"console_scripts": ["flyte-elastic=flytekitplugins.torchelastic.cli:main"]},
     classifiers=[
         "Intended Audience :: Science/Research",
         "Programming Language :: Python :: 3.10",

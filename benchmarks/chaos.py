@@ -38,7 +38,7 @@ def play(job: Scenario, chance: random.Random, faults: int) -> tuple[int, list[f
             resumed = next((each["time"] for each in job.events("resumed", rank=0) if each["time"] > moment), None)
             steps = [each for each in job.events("step") if resumed and each["time"] > resumed]
             time.sleep(0.1)
-            return (len(steps) >= count and steps) or job.verdict is not None
+            return (len(steps) >= count and steps) or job.result is not None
 
         found = wait_until(enough, "training to go on", 180)
         return found if isinstance(found, list) else []
@@ -73,23 +73,23 @@ def main() -> None:
         job.start()
         try:
             survived, replacements = play(job, random.Random(options.seed), options.faults)
-            verdict = wait_until(lambda: job.verdict, "the verdict", steps)
+            result = wait_until(lambda: job.result, "the result", steps)
         except TimeoutError as error:
             print(f"hung: {error}")
             sys.exit(not options.stock)
         wall, done = time.time() - start, job.events("step")
         saves, resumes = job.events("saved"), job.events("resumed", rank=0)
-        files = job.attempt.verdict_files
+        files = job.attempt.result_files
     step_time = statistics.median(b["time"] - a["time"] for a, b in itertools.pairwise(done))
-    print(f"{plugin}: {survived} of {options.faults} faults survived in {wall:.0f} s; error: {verdict.error}")
+    print(f"{plugin}: {survived} of {options.faults} faults survived in {wall:.0f} s; error: {result.error}")
     print(f"share of wall time in steps, each counted once: {len({e['step'] for e in done}) * step_time / wall:.0%}")
     if replacements:
         print(
             f"replacement's start to next step: median {statistics.median(replacements):.1f} s of {len(replacements)}"
         )
-    weights = (verdict.outputs or {}).get("o0", [])
+    weights = (result.outputs or {}).get("o0", [])
     checks = {
-        "right verdict": files == ["outputs.pb"]
+        "right result": files == ["outputs.pb"]
         and all(abs(a - b) < 1e-9 for a, b in zip(weights, training.expected(steps), strict=True)),
         "no finished checkpoint lost": all(
             resume["step"] >= save["step"] for resume in resumes for save in saves if save["time"] < resume["time"]

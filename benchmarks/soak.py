@@ -28,19 +28,19 @@ def run(folder: Path, seed: int, faults: int, nodes: int, ranks: int, method: st
     agent: dict[int, tuple[int, int]] = {}
     with Scenario(folder, config, script) as job:
         process, deadline = job.start().pods[0], time.monotonic() + 200 + 20 * faults
-        while job.verdict is None and time.monotonic() < deadline:
+        while job.result is None and time.monotonic() < deadline:
             if 0 < (seen := len(job.events("fault"))) < faults and seen not in agent:
                 top = process.tree()[0]
                 agent[seen] = (top.memory_info().rss, top.num_fds())
             time.sleep(0.1)
-        verdict = job.finish(30)
-        if verdict.error:
-            raise RuntimeError(verdict.error)
+        result = job.finish(30)
+        if result.error:
+            raise RuntimeError(result.error)
         return Result(
             len(job.events("fault")),
             job.events("step")[-1]["round"] + 1,
             steps,
-            verdict.outputs["o0"],
+            result.outputs["o0"],
             list(agent.values()),
         )
 

@@ -13,11 +13,11 @@ from flytekit.core.checkpointer import SyncCheckpoint
 from flytekit.core.data_persistence import FileAccessProvider
 from flytekit.exceptions.user import FlyteRecoverableException
 
-from flytekitplugins.torchelastic.blob import Blobs
 from flytekitplugins.torchelastic.checkpoint.handle import ElasticCheckpoint
 from flytekitplugins.torchelastic.checkpoint.index import slot_of
-from flytekitplugins.torchelastic.checkpoint.keeper import Keeper
+from flytekitplugins.torchelastic.checkpoint.manager import CheckpointManager
 from flytekitplugins.torchelastic.checkpoint.store import CheckpointStore
+from flytekitplugins.torchelastic.core.blobs import Blobs
 from tests.harness import operator
 from tests.harness.flyte import Attempt, wait_until
 from tests.harness.hosts import free_port
@@ -50,7 +50,7 @@ def s3(tmp_path_factory):
 
 
 class Attempts:
-    """Plays the referee and the ranks."""
+    """Plays the controller and the ranks."""
 
     def __init__(self, files, root, scratch):
         self.files, self.blobs, self.root, self.scratch = files, Blobs(files), root, scratch
@@ -61,18 +61,17 @@ class Attempts:
 
     def next_attempt(self, ranks=1):
         self.number += 1
-        self.keeper = Keeper(
+        self.manager = CheckpointManager(
             self.blobs,
             self.prefix(),
             self.prefix(self.number - 1) if self.number else None,
             f"{self.root}/out/{self.number}",
         )
-        self.keeper.adopt()
         return self.next_round(ranks)
 
     def next_round(self, ranks=1):
-        round_id, shared = self.keeper.begin_round(ranks), self.folder()
-        self.keeper.wait()
+        round_id, shared = self.manager.begin_round(ranks), self.folder()
+        self.manager._sweeper.submit(int).result()
         handles = [
             ElasticCheckpoint(CheckpointStore(self.blobs, self.prefix()), round_id, rank, shared)
             for rank in range(ranks)
@@ -249,9 +248,9 @@ def test_real_workers_resume_from_s3_after_a_restart_and_a_retry(s3, elastic, tm
     keys = {"ENDPOINT": s3.endpoint, "ACCESS_KEY_ID": s3.access_key_id, "SECRET_ACCESS_KEY": s3.secret_access_key}
     environment = {f"FLYTE_AWS_{name}": value for name, value in keys.items()}
     first = Attempt(tmp_path, work, raw=raw)
-    assert operator.run(first, environment=environment).verdict.retryable
+    assert operator.run(first, environment=environment).result.retryable
     second = Attempt(tmp_path, work, number=1, previous=first, raw=raw)
-    assert operator.run(second, environment=environment).verdict.outputs == {"o0": "[0.0][0.1][1.0]"}
+    assert operator.run(second, environment=environment).result.outputs == {"o0": "[0.0][0.1][1.0]"}
     assert not list(Path(tmp_path).glob("raw-*"))
 
 

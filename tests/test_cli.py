@@ -8,7 +8,8 @@ from click.testing import CliRunner
 from flytekit import Resources, task
 from flytekit.extras.accelerators import A100
 
-from flytekitplugins.torchelastic import CleanPodPolicy, Elastic, RunPolicy, cli, doctor, manifest
+from flytekitplugins.torchelastic import CleanPodPolicy, Elastic, RunPolicy, cli, doctor
+from flytekitplugins.torchelastic.spec import manifest
 from tests.harness.flyte import BIN, register
 
 

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flytekitplugins import kfpytorch
-from flytekitplugins.torchelastic import Elastic, RunPolicy, values
+from flytekitplugins.torchelastic import Elastic, RunPolicy
+from flytekitplugins.torchelastic.spec import values
 
 
 @pytest.mark.parametrize(

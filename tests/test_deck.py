@@ -26,7 +26,7 @@ def test_a_failed_job_has_one_page_with_its_story_and_the_users_text_as_text(ela
         signal.pause()
         """
     attempt = Attempt(tmp_path, elastic(body, "None", task="enable_deck=True", nnodes=2, max_restarts=1))
-    assert operator.run(attempt, environment={"PET_RDZV_CONF": "join_timeout=123"}).verdict.error
+    assert operator.run(attempt, environment={"PET_RDZV_CONF": "join_timeout=123"}).result.error
     html = (attempt.prefix / "deck.html").read_text()
     page = Page(html)
     assert "script" not in page.tags and "svg" in page.tags and "so far" in html

@@ -58,7 +58,7 @@ def failure_of(work, **inputs):
         ("raise RuntimeError('CUDA error: uncorrectable ECC error encountered')", True, ["ECC"]),
     ],
 )
-def test_the_rank_that_failed_is_named_and_not_those_that_fell_with_it(elastic, strike, retryable, said):
+def test_the_rank_that_failed_is_named_and_not_those_that_failed_after_it(elastic, strike, retryable, said):
     error = failure_of(elastic(ALL_BUT_ONE_WAIT.format(strike), nnodes=2, nproc_per_node=2))
     assert "Round 1 failed: rank 3 on " in str(error) and "-node-1 " in str(error)
     assert all(part in str(error) for part in said), error
@@ -85,7 +85,7 @@ def test_a_culprit_that_is_slow_to_unwind_is_still_the_cause(elastic):
         """
     work = elastic(body, "None", takes="folder: str", nnodes=2)
     error = failure_of(work, folder=os.path.dirname(work.task_function.__code__.co_filename))
-    assert "rank 1 on" in str(error) and "the real one" in str(error) and "Fell with it: rank 0." in str(error)
+    assert "rank 1 on" in str(error) and "the real one" in str(error) and "Rank 0 then failed too." in str(error)
 
 
 def test_callers_of_the_stock_plugin_catch_the_same_and_get_the_users_exception(define):
@@ -131,7 +131,7 @@ def test_as_flyte_shows_it_a_huge_deep_error_after_many_rounds_is_60_lines_with_
     work = elastic(body, "None", task="secret_requests=[Secret('group', 'key')], enable_deck=True", max_restarts=12)
     environment = {"FLYTE_SECRETS_DEFAULT_DIR": str(tmp_path), "HF_TOKEN": "from-a-variable"}
     job = operator.run(Attempt(tmp_path, work), environment=environment)
-    error = job.verdict.error
+    error = job.result.error
     assert len(error.splitlines()) <= 60 and len(error) < 10_000
     assert (
         "Round 13 failed" in error
@@ -161,6 +161,6 @@ def test_as_flyte_shows_it_a_huge_deep_error_after_many_rounds_is_60_lines_with_
 def test_running_out_of_shared_memory_gives_its_size_and_the_setting(elastic, tmp_path, body, symptom):
     small = ["sh", "-c", 'mount -t tmpfs -o size=8m tmpfs /dev/shm && exec "$@"', "sh"]
     job = operator.run(Attempt(tmp_path, elastic(body, "None", dshm_size_limit="1Gi")), prefix=small)
-    assert re.search(symptom, job.verdict.error)
-    assert "/dev/shm has 8 MiB. Raise dshm_size_limit (now '1Gi')" in job.verdict.error
+    assert re.search(symptom, job.result.error)
+    assert "/dev/shm has 8 MiB. Raise dshm_size_limit (now '1Gi')" in job.result.error
     assert "/dev/shm has 8 MiB, and 1Gi was asked for" in job.log()

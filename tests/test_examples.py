@@ -11,7 +11,7 @@ from flyteidl.admin.task_pb2 import TaskSpec
 from flytekit.clis.sdk_in_container.run import is_optional
 
 from examples import digits
-from flytekitplugins.torchelastic.pod import NCCL_VARIABLES
+from flytekitplugins.torchelastic.spec.pod import NCCL_VARIABLES
 from tests.harness.flyte import BIN, ROOT, Attempt, register, wait_until
 from tests.harness.operator import Job
 

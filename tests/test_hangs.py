@@ -2,9 +2,10 @@ import logging
 
 import pytest
 
-from flytekitplugins.torchelastic import RetryableError, _torch
+from flytekitplugins.torchelastic import RetryableError
+from flytekitplugins.torchelastic.core import _torch
+from flytekitplugins.torchelastic.core.log import log
 from flytekitplugins.torchelastic.diagnosis import hang
-from flytekitplugins.torchelastic.log import log
 
 START = 'dist.init_process_group("gloo")\ndist.barrier()\n'
 has_counters = pytest.mark.skipif(

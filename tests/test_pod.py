@@ -4,7 +4,8 @@ from flytekit import PodTemplate
 from hypothesis import given
 from kubernetes.client import V1Container, V1EnvVar, V1PodSpec
 
-from flytekitplugins.torchelastic import Elastic, pod
+from flytekitplugins.torchelastic import Elastic
+from flytekitplugins.torchelastic.spec import pod
 from tests.harness import strategies
 
 

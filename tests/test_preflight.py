@@ -4,12 +4,13 @@ import pynvml
 import pytest
 
 from flytekitplugins.torchelastic import RetryableError
-from flytekitplugins.torchelastic.diagnosis import gpus, machine, preflight
+from flytekitplugins.torchelastic.agent import preflight
+from flytekitplugins.torchelastic.agent.preflight import Build, Requirements
+from flytekitplugins.torchelastic.core.records import Failure, Kind, NodeInfo
+from flytekitplugins.torchelastic.diagnosis import gpus, machine, versions
 from flytekitplugins.torchelastic.diagnosis.gpus import Driver, Gpu
 from flytekitplugins.torchelastic.diagnosis.hints import Advisor
-from flytekitplugins.torchelastic.diagnosis.preflight import Build, Wishes
-from flytekitplugins.torchelastic.launch.environment import share_machine
-from flytekitplugins.torchelastic.records import Failure, Kind, Node
+from flytekitplugins.torchelastic.flyte.environment import share_machine
 
 
 @pytest.fixture
@@ -79,7 +80,7 @@ def test_only_what_is_certain_to_fail_is_a_failure(facts, expected):
     ],
 )
 def test_shared_memory_against_what_was_asked(asked, mebibytes, said):
-    (check,) = preflight.check_shared_memory(Wishes(shm_size=asked), machine.Usage(mebibytes * 2**20, 0))
+    (check,) = preflight.check_shared_memory(Requirements(shm_size=asked), machine.Usage(mebibytes * 2**20, 0))
     assert check.status == ("warn" if said else "ok") and (said or "") in check.detail
 
 
@@ -116,9 +117,9 @@ def test_each_node_logs_one_line(elastic, capfd):
 
 def test_the_node_that_differs_from_the_most_is_named():
     nodes = [
-        Node(name, 1, {"torch": "2.13", "NCCL": nccl}) for name, nccl in [("a", "2.1"), ("b", "2.2"), ("c", "2.2")]
+        NodeInfo(name, 1, {"torch": "2.13", "NCCL": nccl}) for name, nccl in [("a", "2.1"), ("b", "2.2"), ("c", "2.2")]
     ]
-    assert preflight.differences(nodes) == ["NCCL differs: 2.1 on a, but 2.2 on b, c."]
+    assert versions.differences(nodes) == ["NCCL differs: 2.1 on a, but 2.2 on b, c."]
 
 
 @pytest.mark.parametrize(

@@ -10,28 +10,14 @@ from flytekit.configuration import StatsConfig
 from flytekit.core.checkpointer import SyncCheckpoint
 from flytekit.core.data_persistence import FileAccessProvider
 from flytekit.interfaces.stats.taggable import get_stats
-from torch.distributed.elastic.agent.server.api import SimpleElasticAgent
-from torch.distributed.elastic.rendezvous import dynamic_rendezvous as dynamic
 
-from flytekitplugins.torchelastic import _flytekit, _torch
-from flytekitplugins.torchelastic.diagnosis.preflight import Build
+from flytekitplugins.torchelastic.agent.preflight import Build
+from flytekitplugins.torchelastic.core import _torch
+from flytekitplugins.torchelastic.flyte import _flytekit
 
 
-@pytest.mark.parametrize(
-    ("owner", "names"),
-    [
-        (c10d, "default_pg_timeout default_pg_nccl_timeout _world"),
-        (
-            SimpleElasticAgent,
-            "_invoke_run _initialize_workers _start_workers _monitor_workers _stop_workers _shutdown _construct_event",
-        ),
-        (dynamic, "_Action _BackendRendezvousStateHolder _NodeDesc _RendezvousJoinOp"),
-        (dynamic._DistributedRendezvousOpExecutor, "_record"),
-        (dynamic.DynamicRendezvousHandler, "_get_world"),
-    ],
-)
-def test_torch_has(owner, names):
-    assert [name for name in names.split() if not hasattr(owner, name)] == []
+def test_torch_has():
+    assert {"default_pg_timeout", "default_pg_nccl_timeout", "_world"} <= vars(c10d).keys()
 
 
 def test_the_nccl_default_is_read_when_a_group_is_made():
@@ -44,7 +30,7 @@ def test_a_cuda_build_lists_its_architectures_and_a_cpu_build_none():
 
 def test_the_collective_counters_count(elastic):
     body = """
-        from flytekitplugins.torchelastic import _torch
+        from flytekitplugins.torchelastic.core import _torch
         dist.init_process_group("gloo")
         group = dist.new_group()
         for each in (None, None, group):
@@ -57,7 +43,7 @@ def test_the_collective_counters_count(elastic):
 @pytest.mark.skipif(c10d.torch.__version__ < "2.8", reason="this torch has no flight recorder for gloo")
 def test_even_the_first_collective_shows_as_unfinished(elastic):
     body = """
-        from flytekitplugins.torchelastic import _torch
+        from flytekitplugins.torchelastic.core import _torch
         from tests.harness.flyte import wait_until
         dist.init_process_group("gloo")
         store, seen = dist.distributed_c10d._get_default_store(), None

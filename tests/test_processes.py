@@ -12,7 +12,7 @@ import pytest
 
 from benchmarks import soak
 from flytekitplugins.torchelastic import ElasticError, WorkerError
-from flytekitplugins.torchelastic.launch import ranks
+from flytekitplugins.torchelastic.agent import worker_group
 from tests.harness.flyte import BIN, wait_until
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's fork server")
@@ -66,7 +66,7 @@ def test_a_worker_ends_as_a_script_would(elastic, tmp_path):
 
 
 def test_a_thread_that_never_ends_does_not_hang_the_job(elastic, monkeypatch):
-    monkeypatch.setattr(ranks, "EXIT_PATIENCE", 1)
+    monkeypatch.setattr(worker_group, "EXIT_PATIENCE", 1)
     assert elastic("import threading\nthreading.Thread(target=threading.Event().wait).start()\nreturn 4")() == 4
 
 
@@ -145,10 +145,11 @@ def test_a_preload_that_fails_is_named(elastic):
 
 
 def test_on_macos_what_needs_linux_steps_aside(elastic, mocker, tmp_path, capfd):
+    from flytekitplugins.torchelastic.agent import fork_server
     from flytekitplugins.torchelastic.diagnosis import machine
-    from flytekitplugins.torchelastic.launch import forkserver, launcher
+    from flytekitplugins.torchelastic.flyte import run
 
-    for module in (launcher, forkserver):
+    for module in (run, fork_server):
         mocker.patch.object(
             module,
             "sys",
@@ -158,7 +159,7 @@ def test_on_macos_what_needs_linux_steps_aside(elastic, mocker, tmp_path, capfd)
         )
     mocker.patch.object(machine, "MEMBERSHIP", tmp_path / "absent")
     mocker.patch.object(machine.shutil, "disk_usage", side_effect=FileNotFoundError)
-    body = "import psutil\nreturn 'launch.worker import main' in ' '.join(psutil.Process().cmdline())"
+    body = "import psutil\nreturn 'worker.main import main' in ' '.join(psutil.Process().cmdline())"
     assert elastic(body, "bool", start_method="forkserver")() is True
     assert "WARNING" not in capfd.readouterr().err
 

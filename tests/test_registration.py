@@ -16,7 +16,7 @@ from examples.templates import by_hand
 from flytekitplugins import kfpytorch
 from flytekitplugins.torchelastic import CleanPodPolicy, Elastic, RunPolicy
 from flytekitplugins.torchelastic.errors import ConfigWarning
-from flytekitplugins.torchelastic.pod import NCCL_VARIABLES
+from flytekitplugins.torchelastic.spec.pod import NCCL_VARIABLES
 from tests.harness import strategies
 from tests.harness.flyte import ROOT, register
 
@@ -29,6 +29,12 @@ def work() -> int:
 
 def registered(config=None, **arguments):
     return register(task(work, task_config=config, **arguments))
+
+
+def pod_spec(template):
+    """Less the command, which names our resolver."""
+    spec = template.k8s_pod.pod_spec
+    return spec | {"containers": [each | {"args": None} for each in spec["containers"]]}
 
 
 def variables(template):
@@ -123,12 +129,12 @@ def test_task_arguments_work_as_on_any_task(mocker):
 
 def test_the_hand_written_template_registers_untouched_and_config_fields_reach_the_same_pod():
     before, long = copy.deepcopy(by_hand), {"timeout": 36000, "join_timeout": 36000}
-    plain = registered(pod_template=by_hand).k8s_pod.pod_spec
+    plain = pod_spec(registered(pod_template=by_hand))
     for _ in range(2):
-        assert registered(Elastic(nnodes=2, rdzv_configs=long), pod_template=by_hand).k8s_pod.pod_spec == plain
+        assert pod_spec(registered(Elastic(nnodes=2, rdzv_configs=long), pod_template=by_hand)) == plain
     assert by_hand == before
     fields = {"dshm_size_limit": "200Gi", "dshm_medium": "", "primary_container_name": "trainer"}
-    assert registered(Elastic(nccl_async_error_handling=None, **fields)).k8s_pod.pod_spec == plain
+    assert pod_spec(registered(Elastic(nccl_async_error_handling=None, **fields))) == plain
 
 
 @pytest.mark.parametrize(
@@ -146,7 +152,7 @@ def test_an_explicit_template_wins_with_one_warning_of_what_it_costs(config, con
         ours = registered(Elastic(**config), pod_template=template)
     assert len(caught) == 1 and "Elastic.pod_template(base)" in str(caught[0].message)
     assert caught[0].filename == __file__
-    assert ours.k8s_pod.pod_spec == registered(pod_template=template).k8s_pod.pod_spec
+    assert pod_spec(ours) == pod_spec(registered(pod_template=template))
 
 
 def test_shared_memory_replaces_the_volume_and_nothing_else():

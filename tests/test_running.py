@@ -15,7 +15,7 @@ from flytekit import FlyteContextManager
 from flytekit.extend import IgnoreOutputs
 
 from flytekitplugins.torchelastic import ElasticError, WorkerError
-from flytekitplugins.torchelastic.pod import NCCL_VARIABLES
+from flytekitplugins.torchelastic.spec.pod import NCCL_VARIABLES
 from tests.harness import operator
 from tests.harness.flyte import BIN, Attempt
 
@@ -81,8 +81,8 @@ def test_a_worker_in_a_pod_is_a_whole_flyte_task(define, tmp_path, method, monke
         tmp_path, define(WHOLE_TASK.format(method=method)).work, {"table": pandas.DataFrame({"a": [1, 2]})}
     )
     job = operator.run(attempt, environment={"_FSEC_GROUP_KEY": "hunter2"})
-    outputs = job.verdict.outputs
-    assert outputs, job.verdict.error
+    outputs = job.result.outputs
+    assert outputs, job.result.error
     facts = outputs["facts"]
     assert (facts.execution, facts.is_local, facts.secret, facts.published) == ("run1", False, "hunter2", True)
     assert Path(facts.file).read_text() == "1"
@@ -205,12 +205,12 @@ def test_a_value_that_cannot_be_sent_says_so(elastic):
 
 
 def test_views_of_one_large_tensor_do_not_each_take_it_along(tmp_path):
-    from flytekitplugins.torchelastic.launch import transport
+    from flytekitplugins.torchelastic.worker import serialization
 
     flat = torch.arange(10**6, dtype=torch.float32)
-    transport.dump(flat.split(10**4), tmp_path / "views")
+    serialization.dump(flat.split(10**4), tmp_path / "views")
     assert (tmp_path / "views").stat().st_size < 1.1 * flat.nbytes
-    assert torch.equal(torch.cat(transport.load(tmp_path / "views")), flat)
+    assert torch.equal(torch.cat(serialization.load(tmp_path / "views")), flat)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -9,7 +9,7 @@ import pytest
 from flytekit.configuration import Config
 from flytekit.remote import FlyteRemote
 
-from flytekitplugins.torchelastic.pod import NCCL_VARIABLES
+from flytekitplugins.torchelastic.spec.pod import NCCL_VARIABLES
 from tests.harness.flyte import BIN, ROOT
 
 pytestmark = [pytest.mark.sandbox, pytest.mark.timeout(1500)]

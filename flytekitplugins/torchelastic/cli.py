@@ -14,9 +14,10 @@ from types import ModuleType
 
 import click
 
-from . import manifest
-from .diagnosis.text import redact
-from .log import log
+from .core.log import log
+from .core.text import redact
+from .doctor import examine_here, table
+from .spec import manifest
 from .task import ElasticTask
 
 
@@ -29,8 +30,6 @@ def main() -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 def doctor(as_json: bool) -> None:
     """Check this machine, and run a real all-reduce. Exits 1 if a check fails."""
-    from .doctor import examine_here, table
-
     log.setLevel(logging.ERROR)
     with _stdout_to_stderr():
         node = examine_here()

@@ -11,8 +11,7 @@ from flytekit.extend import TaskPlugins
 from flytekitplugins.kfpytorch import CleanPodPolicy, RunPolicy
 from flytekitplugins.kfpytorch import Elastic as StockElastic
 
-from . import pod, values
-from .task import ElasticTask
+from .spec import pod, values
 
 
 @dataclass
@@ -25,7 +24,7 @@ class Elastic(StockElastic):
         nnodes: A number of nodes, or a range such as `"2:4"`. One node is a plain pod, more are a PyTorchJob.
         nproc_per_node: Workers on each node: a number, `"gpu"`, or `"auto"` for the GPUs, else the CPUs.
         start_method: `"forkserver"`, `"spawn"` or `"fork"`.
-        monitor_interval: How often a node asks whether the others have failed.
+        monitor_interval: How often a node looks at its workers. An exit is seen at once.
         max_restarts: How often the job may start its workers again after a failure.
         rdzv_configs: Rendezvous settings, such as `join_timeout`, merged over the defaults.
         increase_shared_mem: `False` mounts no volume, for clusters whose own template does.
@@ -63,7 +62,7 @@ class Elastic(StockElastic):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         # flytekit finds a plugin by the config's exact type.
-        TaskPlugins.register_pythontask_plugin(cls, ElasticTask)
+        TaskPlugins.register_pythontask_plugin(cls, TaskPlugins.find_pythontask_plugin(Elastic))
 
     def __post_init__(self) -> None:
         self._normalise()
@@ -129,6 +128,3 @@ def _checked_run_policy(policy: object) -> RunPolicy:
             whole = round(value.total_seconds()) if isinstance(value, timedelta) else value
             counts[name] = values.count(f"run_policy.{name}", whole, 0, 60)
     return RunPolicy(clean_pod_policy=cleaning, **counts)
-
-
-TaskPlugins.register_pythontask_plugin(Elastic, ElasticTask)

@@ -12,11 +12,13 @@ from typing import Any
 
 from flytekit import task
 
+from .agent import preflight
 from .config import Elastic
-from .diagnosis import gpus, machine, preflight, text
+from .core import text
+from .core.records import Check, NodeInfo
+from .diagnosis import gpus, machine, versions
 from .errors import ElasticError
-from .launch.plan import pod_name
-from .records import Check, Node
+from .flyte.settings import pod_name
 
 _VARIABLES = re.compile(r"(TORCH_)?NCCL_|FI_|OFI_|GLOO_|TORCH_DISTRIBUTED_|OMP_|MKL_|CUDA_VISIBLE_DEVICES")
 _ELEMENTS = 4 * 2**20
@@ -31,21 +33,21 @@ def check_nodes() -> str:
     """
     import torch.distributed as dist
 
-    pod = pod_name(os.environ["MASTER_ADDR"])
+    pod = pod_name()
     node = _inspect(pod or f"{platform.node()}-node-{os.environ['GROUP_RANK']}", int(os.environ["LOCAL_WORLD_SIZE"]))
     check, speeds = _exercise()
     node.checks.append(check)
     node.checks += [Check(name, "ok", f"{speed:.2f}") for name, speed in speeds.items()]
     everyone: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(everyone, (node, speeds))
-    nodes: dict[str, Node] = {}
+    nodes: dict[str, NodeInfo] = {}
     slowest: dict[str, dict[str, float]] = {}
     for each, measured in everyone:
         if each.name not in nodes or each.failed:
             nodes[each.name] = each
         for name, speed in measured.items():
             slowest.setdefault(name, {})[each.name] = min(speed, slowest.get(name, {}).get(each.name, speed))
-    findings = preflight.differences(list(nodes.values())) + [
+    findings = versions.differences(list(nodes.values())) + [
         line for item in slowest.items() for line in slow_nodes(*item)
     ]
     report = "\n\n".join([*map(table, nodes.values()), "\n".join(findings) or "No node differs or is slow."])
@@ -60,7 +62,7 @@ def slow_nodes(measure: str, speeds: dict[str, float]) -> list[str]:
     return [f"{name} is slow: {speed:.2f} {measure}, against a median of {usual:.2f}." for name, speed in slow.items()]
 
 
-def examine_here() -> Node:
+def examine_here() -> NodeInfo:
     """The checks of this machine, with an all-reduce between workers on it."""
     count = len(gpus.visible(os.environ)) if preflight.Build.installed().nccl else 0
     node = _inspect(platform.node(), count or 2, needs_gpus=count > 0)
@@ -76,18 +78,18 @@ def _all_reduce() -> str:
     return _exercise()[0].to_json()
 
 
-def table(node: Node) -> str:
+def table(node: NodeInfo) -> str:
     rows = [(name, "", version) for name, version in node.versions.items()]
     rows += [(check.name, check.status, check.detail) for check in node.checks]
     width = max(len(name) for name, _, _ in rows)
     return "\n".join([node.name, *(f"  {name:{width}}  {status:4}  {detail}" for name, status, detail in rows)])
 
 
-def _inspect(name: str, workers: int, needs_gpus: bool = False) -> Node:
+def _inspect(name: str, workers: int, needs_gpus: bool = False) -> NodeInfo:
     import torch
 
-    node = Node(name, workers)
-    preflight.inspect(node, os.environ, preflight.Wishes(needs_gpus=needs_gpus))
+    node = NodeInfo(name, workers)
+    preflight.inspect(node, os.environ, preflight.Requirements(needs_gpus=needs_gpus))
     driver, devices = gpus.driver(), gpus.visible(os.environ)
     node.versions |= {
         "Python": platform.python_version(),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import Any
 
@@ -58,4 +59,22 @@ class WorkerError(ElasticError, FlyteUserRuntimeException, RuntimeError):
 
 
 class WorkerLostError(RetryableError, WorkerError):
-    """A worker fell through no fault of its code. The stock plugin raises `WorkerError`'s base for that."""
+    """A worker was killed, hung or lost its node. The stock plugin raises `WorkerError`'s base for that."""
+
+
+class JoinTimeoutError(RetryableError):
+    """Too few nodes came."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> JoinTimeoutError:
+        return Exception.__new__(_with_torchs_base(), *args)
+
+    def __reduce__(self) -> tuple:
+        return JoinTimeoutError, self.args, vars(self)
+
+
+@functools.cache
+def _with_torchs_base() -> type[JoinTimeoutError]:
+    """Callers of the stock plugin catch torch's error, and defining a task must not import torch."""
+    from torch.distributed.elastic.rendezvous import RendezvousTimeoutError
+
+    return type("JoinTimeoutError", (JoinTimeoutError, RendezvousTimeoutError), {"__module__": __name__})

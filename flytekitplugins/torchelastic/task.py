@@ -8,22 +8,25 @@ import inspect
 import traceback
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flyteidl.plugins.kubeflow import common_pb2, pytorch_pb2
-from flytekit import FlyteContext, FlyteContextManager, PodTemplate, PythonFunctionTask
+from flytekit import ExecutionParameters, FlyteContextManager, PodTemplate, PythonFunctionTask
 from flytekit.configuration import SerializationSettings
 from flytekit.core.node import Node
-from flytekit.models.literals import LiteralMap
+from flytekit.core.workflow import WorkflowBase
+from flytekit.extend import TaskPlugins, TaskResolverMixin
 from flytekit.models.task import K8sPod
 from flytekitplugins.kfpytorch import RunPolicy
 from google.protobuf.json_format import MessageToDict
 
-from . import _flytekit, pod, review, values
+from .config import Elastic
 from .errors import ConfigWarning
-
-if TYPE_CHECKING:
-    from .config import Elastic
+from .flyte import _flytekit, review, run
+from .flyte.definition import Definition
+from .flyte.resolver import ElasticResolver
+from .flyte.result import ResultGuard
+from .spec import pod, values
 
 
 class ElasticTask(_flytekit.FixedConfig, PythonFunctionTask):
@@ -38,8 +41,8 @@ class ElasticTask(_flytekit.FixedConfig, PythonFunctionTask):
         super().__init__(self.config, task_function, task_type=task_type, task_type_version=1, **kwargs)
         if self.execution_mode != self.ExecutionBehavior.DEFAULT:
             raise ValueError(f"Task {self.name}: Elastic cannot configure @dynamic. Give it to a @task called there.")
-        review.check_shared_memory(self)
-        for message in review.warnings_for(self):
+        review.check_shared_memory(self.definition)
+        for message in review.warnings_for(self.definition):
             warnings.warn(f"Task {self.name}: {message}", ConfigWarning, stacklevel=_users_stack_level())
 
     @property
@@ -53,20 +56,25 @@ class ElasticTask(_flytekit.FixedConfig, PythonFunctionTask):
         self.explicit_template = template
 
     @property
-    def shm_memory_limit(self) -> str | None:
-        """The size asked for shared memory, where it is held in memory and has one."""
-        if self.shared_memory:
-            return self.shared_memory if isinstance(self.shared_memory, str) else None
-        if self.explicit_template is None:
-            limit = self.config.dshm_size_limit
-            return str(limit) if limit and self.config.dshm_medium == "Memory" else None
-        volume = pod.empty_dir_at(self.explicit_template, self.config.dshm_mount_path)
-        return volume.size_limit if volume and volume.medium == "Memory" else None
+    def definition(self) -> Definition:
+        return Definition(
+            name=self.name,
+            function=self.task_function,
+            config=self.config,
+            explicit_template=self.explicit_template,
+            shared_memory=self.shared_memory,
+            resources=self.resources,
+            environment=self.environment,
+            secrets=getattr(self.security_context, "secrets", None) or [],
+            has_outputs=bool(self.interface.outputs),
+            enable_deck=self.enable_deck,
+        )
 
     @property
-    def requested_gpus(self) -> int:
-        gpus = str(self.resources.limits.gpu or self.resources.requests.gpu)
-        return int(gpus) if gpus.isdigit() else 0
+    def task_resolver(self) -> TaskResolverMixin:
+        resolver = super().task_resolver
+        # A workflow knows the tasks that are defined in its body by their resolver.
+        return resolver if isinstance(resolver, WorkflowBase) else ElasticResolver(resolver, self.config)
 
     def get_k8s_pod(self, settings: SerializationSettings) -> K8sPod:
         view = copy.copy(self)
@@ -84,7 +92,8 @@ class ElasticTask(_flytekit.FixedConfig, PythonFunctionTask):
         config = self.config
         replaces_pods = config.max_restarts > 0 or self.min_nodes < self.max_nodes
         # The wire format has no room for "auto" or "gpu". The pod works those out for itself.
-        workers = config.nproc_per_node if isinstance(config.nproc_per_node, int) else self.requested_gpus or 1
+        gpus = self.definition.requested_gpus
+        workers = config.nproc_per_node if isinstance(config.nproc_per_node, int) else gpus or 1
         job = pytorch_pb2.DistributedPyTorchTrainingTask(
             worker_replicas=pytorch_pb2.DistributedPyTorchTrainingReplicaSpec(
                 replicas=self.max_nodes,
@@ -136,19 +145,19 @@ class ElasticTask(_flytekit.FixedConfig, PythonFunctionTask):
             review.check_single_mount(self.name, _flytekit.template_override(node) or self.pod_template, shared_memory)
         return node
 
-    def dispatch_execute(self, ctx: FlyteContext, input_literal_map: LiteralMap) -> Any:
-        from .launch.verdict import guarded
-
-        with guarded(self, ctx):
-            return super().dispatch_execute(ctx, input_literal_map)
+    def pre_execute(self, user_params: ExecutionParameters | None) -> ExecutionParameters | None:
+        # For a task that was registered with another resolver. The inputs are converted next.
+        ResultGuard.of(FlyteContextManager.current_context(), self.config)
+        return user_params
 
     def execute(self, **kwargs: Any) -> Any:
-        from .launch.launcher import launch
-
-        return launch(self, kwargs)
+        return run.run(self.definition, kwargs)
 
 
 def _users_stack_level() -> int:
     """flytekit is one frame deeper for `task(function, ...)` than for `@task(...)`."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
     return next((level for level, name in enumerate(modules) if not name.startswith("flytekit")), 1)
+
+
+TaskPlugins.register_pythontask_plugin(Elastic, ElasticTask)

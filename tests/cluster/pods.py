@@ -5,7 +5,7 @@ import json
 import sys
 import uuid
 
-from flytekitplugins.torchelastic import manifest
+from flytekitplugins.torchelastic.spec import manifest
 from tests.cluster.server import BUSYBOX
 from tests.harness.flyte import ROOT, wait_until
 

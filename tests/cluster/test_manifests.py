@@ -10,7 +10,7 @@ from flytekit.extras.accelerators import A100
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flytekitplugins.torchelastic import manifest
+from flytekitplugins.torchelastic.spec import manifest
 from flytekitplugins.torchelastic.task import ElasticTask
 from tests.harness import strategies
 from tests.harness.flyte import ROOT

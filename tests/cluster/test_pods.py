@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from examples import digits, smoke
-from flytekitplugins.torchelastic.pod import NCCL_VARIABLES
+from flytekitplugins.torchelastic.spec.pod import NCCL_VARIABLES
 from tests.cluster.pods import Pods
 from tests.harness.flyte import Attempt, wait_until
 
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.timeout(600)
 LOADER = "return sum(len(batch) for batch in torch.utils.data.DataLoader(torch.ones(2, 2**25), num_workers=1))"
 
 
-def verdict_of(node, folder, task):
+def result_of(node, folder, task):
     with Pods(node, Attempt(folder, task)) as pods:
         return pods.start(0).finish()
 
@@ -22,25 +22,25 @@ def verdict_of(node, folder, task):
 @pytest.mark.cluster
 def test_the_pod_has_the_shared_memory_and_variables_that_were_asked_for(node, tmp_path):
     expected = {"ranks": "2", "shm": str(256 * 2**20), **dict.fromkeys(NCCL_VARIABLES, "1")}
-    assert verdict_of(node, tmp_path, smoke.one_node).outputs == {"o0": expected}
+    assert result_of(node, tmp_path, smoke.one_node).outputs == {"o0": expected}
 
 
 @pytest.mark.cluster
 def test_a_data_loader_fails_with_a_hint_without_the_volume(node, elastic, tmp_path):
-    error = verdict_of(node, tmp_path, elastic(LOADER, increase_shared_mem=False)).error
+    error = result_of(node, tmp_path, elastic(LOADER, increase_shared_mem=False)).error
     assert "/dev/shm has 64 MiB. Raise dshm_size_limit" in error
 
 
 @pytest.mark.cluster
 def test_and_passes_with_it(node, elastic, tmp_path):
-    assert verdict_of(node, tmp_path, elastic(LOADER, dshm_size_limit="1Gi")).outputs == {"o0": 2}
+    assert result_of(node, tmp_path, elastic(LOADER, dshm_size_limit="1Gi")).outputs == {"o0": 2}
 
 
 @pytest.mark.cluster
 def test_a_real_out_of_memory_kill_is_named(node, elastic, tmp_path):
-    verdict = verdict_of(node, tmp_path, elastic("return len(torch.ones(2**30))", task="limits=Resources(mem='1Gi')"))
-    assert verdict.retryable and "killed by SIGKILL" in verdict.error
-    assert "counted an out-of-memory kill; the memory limit is 1 GiB" in verdict.error
+    result = result_of(node, tmp_path, elastic("return len(torch.ones(2**30))", task="limits=Resources(mem='1Gi')"))
+    assert result.retryable and "killed by SIGKILL" in result.error
+    assert "counted an out-of-memory kill; the memory limit is 1 GiB" in result.error
 
 
 @pytest.mark.cluster

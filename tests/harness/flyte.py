@@ -20,8 +20,7 @@ from flytekit.tools.translator import get_serializable
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 OURS, STOCK = "flytekitplugins.torchelastic", "flytekitplugins.kfpytorch"
-# Starts fastest. Without the NCCL variables, a pod begins no fork server that it would only throw away.
-FORKED = {"start_method": "fork", "nccl_async_error_handling": None}
+FORKED = {"start_method": "fork"}
 PREAMBLE = """\
 import os, signal, sys, time
 from pathlib import Path
@@ -59,7 +58,7 @@ def define(folder, source, plugin=OURS):
 
 
 @dataclass
-class Verdict:
+class Result:
     outputs: dict | None = None
     error: str | None = None
     retryable: bool = False
@@ -116,7 +115,7 @@ class Attempt:
         }
 
     @property
-    def verdict_files(self):
+    def result_files(self):
         return sorted(file.name for file in self.prefix.glob("*.pb"))
 
     def read(self):
@@ -124,13 +123,13 @@ class Attempt:
         errors = [errors_pb2.ErrorDocument.FromString(file.read_bytes()).error for file in self.prefix.glob("error*")]
         if errors:
             first = min(errors, key=lambda error: error.timestamp.ToNanoseconds())
-            return Verdict(error=first.message, retryable=first.kind == first.RECOVERABLE)
+            return Result(error=first.message, retryable=first.kind == first.RECOVERABLE)
         if not self.task.interface.outputs:
-            return Verdict({})
+            return Result({})
         if not (self.prefix / "outputs.pb").exists():
-            return Verdict(error="OutputsNotFound", retryable=True)
+            return Result(error="OutputsNotFound", retryable=True)
         literals = LiteralMap.from_flyte_idl(
             literals_pb2.LiteralMap.FromString((self.prefix / "outputs.pb").read_bytes())
         )
         context = FlyteContextManager.current_context()
-        return Verdict(TypeEngine.literal_map_to_kwargs(context, literals, self.task.python_interface.outputs))
+        return Result(TypeEngine.literal_map_to_kwargs(context, literals, self.task.python_interface.outputs))

@@ -55,14 +55,14 @@ class Hosts:
         self._names.pop(index, None)
         self._write()
 
-    def wrap(self, index, name, command):
+    def wrap(self, index, name, shm, command):
         """The command as process 1 of a pod. With no namespaces, it is left as it is."""
         if not has_namespaces():
             return command
         self._names[index] = name
         self._write()
         script = (
-            f"hostname {name} && mount -t tmpfs shm /dev/shm && "
+            f"hostname {name} && mount --bind {shlex.quote(shm)} /dev/shm && "
             f"mount --bind {shlex.quote(str(self._hosts))} /etc/hosts && "
             f'mount --bind {shlex.quote(str(self._resolver))} /etc/nsswitch.conf && exec "$@"'
         )

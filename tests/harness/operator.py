@@ -1,20 +1,29 @@
 """The training operator's part, after `pytorchjob_controller.go`, `elastic.go` and `core/job.go` of release 1.9."""
 
 import contextlib
+import os
+import shutil
 import signal
 import subprocess
+import tempfile
 import threading
 import time
 
 import psutil
 
-from .flyte import Verdict, wait_until
+from . import rules
+from .flyte import Result, wait_until
 from .hosts import Hosts, free_port, has_namespaces
 
 
 class Pod:
-    def __init__(self, command, environment, folder, log):
-        self.started, self.deleted, self.restarts = time.time(), False, 0
+    def __init__(self):
+        self.deleted, self.restarts, self.code, self.restart_at = False, 0, None, None
+        # It outlives the pod's containers.
+        self.shm = tempfile.mkdtemp(dir="/dev/shm" if os.path.isdir("/dev/shm") else None)
+
+    def start(self, command, environment, folder, log):
+        self.started, self.code, self.restart_at = time.time(), None, None
         with open(log, "a") as output:
             self.process = subprocess.Popen(
                 command, env=environment, cwd=folder, stdout=output, stderr=output, start_new_session=True
@@ -37,21 +46,22 @@ class Pod:
         self.signal(signal.SIGKILL)
         self.process.kill()
         self.process.wait()
+        shutil.rmtree(self.shm, ignore_errors=True)
 
 
 class Job:
     """A PyTorchJob, or the plain pod of a one-node task."""
 
-    def __init__(self, attempt, own_network=False, environment=None, prefix=()):
+    def __init__(self, attempt, own_network=False, environment=None, prefix=(), speed=1):
+        """`speed` shortens the waits before a container restarts."""
         self.attempt, self._prefix, self._extra = attempt, list(prefix), environment or {}
         custom = attempt.template.custom or {}
         self._elastic = custom.get("elasticConfig")
-        self.replicas = custom.get("workerReplicas", {}).get("replicas", 1)
-        self._replaces = custom.get("workerReplicas", {}).get("restartPolicy") == "RESTART_POLICY_ON_FAILURE"
-        self._backoff_limit = custom.get("runPolicy", {}).get("backoffLimit")
+        self._rules, self._speed = rules.Rules(custom), speed
+        self.replicas = self._rules.replicas
         self.hosts, self.port = Hosts(attempt.folder, self.replicas, own_network), free_port()
-        self.pods, self.exits, self.verdict, self.files_at_verdict = {}, [], None, None
-        self.unschedulable, self.strays = set(), []
+        self.pods, self.exits, self.result, self.files_at_result = {}, [], None, None
+        self.unschedulable, self.strays, self.condition, self._is_suspended = set(), [], None, False
         self._lock, self._closed = threading.RLock(), threading.Event()
         self._controller = threading.Thread(target=self._control, daemon=True)
         self._controller.start()
@@ -82,16 +92,29 @@ class Job:
 
     def start(self, *indexes):
         with self._lock:
+            self._is_suspended = False
             for index in indexes or range(self.replicas):
-                name, folder = f"job-worker-{index}", self.attempt.folder
                 self.unschedulable.discard(index)
-                self.pods[index] = Pod(
-                    self.hosts.wrap(index, name, self._prefix + self.attempt.command),
-                    self.attempt.environment | self._variables(name) | self._extra,
-                    folder,
-                    self._log_file(index),
-                )
+                self.pods[index] = Pod()
+                self._start_container(index)
         return self
+
+    def _start_container(self, index):
+        name, pod = f"job-worker-{index}", self.pods[index]
+        pod.start(
+            self.hosts.wrap(index, name, pod.shm, self._prefix + self.attempt.command),
+            self.attempt.environment | self._variables(name) | self._extra,
+            self.attempt.folder,
+            self._log_file(index),
+        )
+
+    def suspend(self):
+        """Returns when all pods are gone. `start` resumes the job."""
+        with self._lock:
+            self._is_suspended = True
+            for index in self.pods:
+                self.delete(index, signal.SIGTERM, replace=False)
+        wait_until(lambda: not self.pods, "the pods to go")
 
     def _log_file(self, index):
         return self.attempt.folder / f"attempt-{self.attempt.number}-worker-{index}.log"
@@ -116,38 +139,49 @@ class Job:
     def _control(self):
         while not self._closed.wait(0.02):
             with self._lock:
-                for index, pod in list(self.pods.items()):
-                    if (code := pod.process.poll()) is not None:
-                        del self.pods[index]
-                        self._on_exit(index, pod, code)
+                for index, pod in self.pods.items():
+                    if pod.code is None and (code := pod.process.poll()) is not None:
+                        pod.code = code
                         self.exits.append((index, code))
+                self._judge()
+                for index, pod in list(self.pods.items()):
+                    if pod.code is not None:
+                        self._after_exit(index, pod)
 
-    def _on_exit(self, index, pod, code):
-        if code == 0:
-            self._conclude(self.attempt.read())
-        elif not self._replaces:
-            self._conclude(Verdict(error=f"Job failed: worker {index} exited with {code}", retryable=True))
-        elif index in self.unschedulable:
-            self.hosts.forget(index)
-        elif self.verdict is None:
+    def _judge(self):
+        # A plain pod that is being deleted has not ended until its container has.
+        pods = [pod for pod in self.pods.values() if self._elastic or pod.code is not None]
+        if self.condition or self._is_suspended or not (condition := self._rules.condition(pods)):
+            return
+        self.condition, self.files_at_result = condition, self.attempt.result_files
+        self.result = self.attempt.read() if condition == rules.SUCCEEDED else Result(error=condition, retryable=True)
+        for index, pod in self.pods.items() if self._rules.deletes_running_pods(condition) else ():
+            if pod.code is None:
+                self.delete(index, signal.SIGTERM)
+
+    def _after_exit(self, index, pod):
+        is_replaced = self._rules.replaces and not self.condition
+        if is_replaced and not pod.deleted:
+            pod.restart_at = pod.restart_at or time.monotonic() + rules.restart_delay(pod.restarts) / self._speed
+            if time.monotonic() >= pod.restart_at:
+                pod.restarts += 1
+                self._start_container(index)
+            return
+        self.pods.pop(index).kill()
+        if is_replaced and index not in self.unschedulable:
             self.start(index)
-            self.pods[index].restarts = 0 if pod.deleted else pod.restarts + 1
-            if self._backoff_limit and sum(each.restarts for each in self.pods.values()) >= self._backoff_limit:
-                self._conclude(Verdict(error="Job failed: backoff limit reached", retryable=True))
-
-    def _conclude(self, verdict):
-        if self.verdict is None:
-            self.files_at_verdict, self.verdict = self.attempt.verdict_files, verdict
+        else:
+            self.hosts.forget(index)
 
     def finish(self, timeout=150):
-        """Flyte's verdict, taken when the operator gave its own, once all pods have left by themselves."""
+        """Flyte's result, taken when the operator gave its own, once all pods have left by themselves."""
 
         def is_over():
             with self._lock:
-                return self.verdict and not self.pods
+                return self.result and not self.pods
 
         wait_until(is_over, "the job to end", timeout)
-        return self.verdict
+        return self.result
 
 
 def run(attempt, **options):

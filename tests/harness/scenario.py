@@ -79,10 +79,6 @@ class Scenario(Job):
             "preempt": lambda node: self.delete(node, signal.SIGTERM),
             "reclaim": lambda node: self.delete(node, signal.SIGTERM, replace=False),
             "add": self.start,
-            "freeze": lambda node: self.pods[node].signal(signal.SIGSTOP),
-            "thaw": lambda node: self.pods[node].signal(signal.SIGCONT),
-            "unplug": lambda node: self.hosts.plug(node, False),
-            "plug": lambda node: self.hosts.plug(node, True),
         }
         for fault in self._node_faults:
             before = self.await_hold(fault.step)

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from kubernetes.client import V1Container, V1EmptyDirVolumeSource, V1EnvVar, V1PodSpec, V1Volume, V1VolumeMount
 
 from flytekitplugins.torchelastic import CleanPodPolicy, Elastic, RunPolicy
-from flytekitplugins.torchelastic.pod import NCCL_VARIABLES
+from flytekitplugins.torchelastic.spec.pod import NCCL_VARIABLES
 
 configs = st.builds(
     Elastic,

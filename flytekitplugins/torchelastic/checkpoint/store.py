@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from concurrent.futures import ThreadPoolExecutor
 
-from ..blob import Blobs
+from ..core.blobs import Blobs
 from .index import FORMAT, NO_RANK, Index, Journal, Save, newest, slot_of
 
 _OURS = "_elastic"
@@ -35,9 +35,9 @@ class CheckpointStore:
     def write_journal(self, round_id: str, rank: int, journal: Journal) -> None:
         self.blobs.write(f"{self._root}/journals/{round_id}/{rank}.json", journal.to_json())
 
-    def saves(self) -> list[Save] | None:
+    def saves(self, index: Index | None = None) -> list[Save] | None:
         """The newest complete checkpoint here, or None if no attempt has been here."""
-        index = self.index()
+        index = index or self.index()
         if index is None:
             # flytekit's own layout: the files themselves.
             names = [name for name in self.blobs.files(self._prefix) if not name.startswith(f"{_OURS}/")]
@@ -49,9 +49,9 @@ class CheckpointStore:
         found = zip(names, texts, strict=True)
         return newest(index, {int(name.split(".")[0]): Journal.from_json(text) for name, text in found if text})
 
-    def begin_round(self, round_id: str, ranks: int, saves: list[Save]) -> None:
+    def begin_round(self, index: Index) -> None:
         """Fixes the checkpoint that a round starts from. What earlier rounds write from now on is never read."""
-        self.blobs.write(f"{self._root}/index.json", Index(round_id, ranks, saves).to_json())
+        self.blobs.write(f"{self._root}/index.json", index.to_json())
 
     def sweep(self, round_id: str, saves: list[Save]) -> None:
         """Deletes what earlier rounds left beside `saves`. It is safe while the round saves."""

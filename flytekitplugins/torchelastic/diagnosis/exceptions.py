@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 from flytekit.exceptions.user import FlyteRecoverableException, FlyteUserRuntimeException
 
-from ..records import Failure, Kind
+from ..core.records import Failure, Kind
+from ..core.text import clip, redact
 from . import stacks
-from .text import clip, redact
 
 # What only torch's transports say. A user's own "Connection reset by peer" is the user's.
 _TRANSPORT = re.compile(

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..records import History, Kind, Round
-from . import judge, text
+from ..core import text
+from ..core.records import History, Kind, Round
 
 # With the five lines that flytekit adds, an error stays within 60.
 _MOST_LINES = 54
@@ -19,15 +19,16 @@ def headline(round_: Round) -> str:
 
 
 def message(history: History, max_restarts: int) -> str:
-    cause, earlier = judge.cause(history), history.rounds
-    if history.obstacle:
-        first, body, ending = f"The workers could not start{' again' if earlier else ''}: {cause.summary}", [], []
+    cause, earlier = history.cause, history.rounds
+    if history.startup_failure:
+        first, ending = f"The workers could not start{' again' if earlier else ''}: {cause.summary}", []
+        body = cause.detail.splitlines()
     else:
         *earlier, last = history.rounds
         first, body = headline(last), cause.detail.splitlines() + last.evidence
-        ending = [f"Fell with it: {text.ranks(last.fell)}."] if last.fell else []
+        ending = [f"{text.sentence(text.ranks(last.victims))} then failed too."] if last.victims else []
     ending += cause.hints
-    if not history.obstacle and (earlier or cause.kind is Kind.NODE_LOST):
+    if not history.startup_failure and (earlier or cause.kind in (Kind.NODE_LOST, Kind.PREEMPTED)):
         ending.append(f"No restarts are left (max_restarts={max_restarts}).")
     if earlier:
         ending += ["Earlier:", *text.clip([f"  {headline(each)}" for each in earlier], _MOST_EARLIER_ROUNDS, head=2)]

@@ -1,12 +1,12 @@
-"""From workers' samples to who waits for whom. Pure, but for `Watch`, which remembers what it has reported."""
+"""From workers' samples to who waits for whom. Pure."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from ..records import Activity, Failure, Kind, Pending, Sample, Sighting
-from . import text
+from ..core import text
+from ..core.records import Activity, Failure, Kind, Pending, Sample, StackDump
 
 REPORT_AFTER = 60.0
 # A probe that has been silent for this long cannot get the GIL, which a rank that waits would have let go.
@@ -66,57 +66,42 @@ def _never_entered(pending: Pending, rank: int, entered: Mapping[str, int] | Non
     return not entered if pending == JOINING else entered.get(pending.group, 0) < pending.number
 
 
-class Watch:
-    def __init__(self, hang_timeout: float | None) -> None:
-        self._hang_timeout = hang_timeout
-        self._report_at = REPORT_AFTER
-
-    def verdict(self, nodes: Sequence[Activity]) -> Failure | None:
-        """Why the round must end, if it must."""
-        returned = {rank: entered for node in nodes for rank, entered in node.returned.items()}
-        lingering = {rank for node in nodes for rank in node.lingering}
-        for pending in (pending for node in nodes for pending in node.stuck_in):
-            # gloo itself fails a collective that needs a process which has exited, and its counts are rougher.
-            suspects = lingering if pending.operation.startswith("gloo") else returned
-            missed = [rank for rank in suspects if _never_entered(pending, rank, returned.get(rank))]
-            if missed:
-                return returned_early(missed, pending.operation)
-        quiet = min((node.quiet_for for node in nodes if node.quiet_for is not None), default=0.0)
-        winding_up = returned and not any(node.waited_for for node in nodes)
-        armed = any(node.started for node in nodes) and not winding_up
-        if self._hang_timeout and armed and quiet >= self._hang_timeout:
-            hint = f"If so long a pause is normal here, raise hang_timeout (now {self._hang_timeout:g})."
-            return Failure(Kind.HANG, f"no collective completed for {quiet:.0f} s", hints=[hint])
-        return None
-
-    def long_wait(self, nodes: Sequence[Activity]) -> float | None:
-        """How long ranks have waited, when a report is due: after a minute, and each time that doubles."""
-        waited = max((node.waited_for for node in nodes), default=0.0)
-        if waited < REPORT_AFTER:
-            self._report_at = REPORT_AFTER
-        if waited < self._report_at:
-            return None
-        self._report_at = 2 * waited
-        return waited
+def finding(nodes: Sequence[Activity], hang_timeout: float | None) -> Failure | None:
+    """Why the round must end, if it must."""
+    returned = {rank: entered for node in nodes for rank, entered in node.returned.items()}
+    lingering = {rank for node in nodes for rank in node.lingering}
+    for pending in (pending for node in nodes for pending in node.stuck_in):
+        # gloo itself fails a collective that needs a process which has exited, and its counts are rougher.
+        suspects = lingering if pending.operation.startswith("gloo") else returned
+        missed = [rank for rank in suspects if _never_entered(pending, rank, returned.get(rank))]
+        if missed:
+            return returned_early(missed, pending.operation)
+    quiet = min((node.quiet_for for node in nodes if node.quiet_for is not None), default=0.0)
+    winding_up = returned and not any(node.waited_for for node in nodes)
+    armed = any(node.started for node in nodes) and not winding_up
+    if hang_timeout and armed and quiet >= hang_timeout:
+        hint = f"If so long a pause is normal here, raise hang_timeout (now {hang_timeout:g})."
+        return Failure(Kind.HANG, f"no collective completed for {quiet:.0f} s", hints=[hint])
+    return None
 
 
-def absent(sightings: Sequence[Sighting]) -> list[Sighting]:
+def absent(dumps: Sequence[StackDump]) -> list[StackDump]:
     """The ranks that others wait for."""
-    candidates = [each for each in sightings if not each.waiting]
-    counts = [each.entered for each in sightings if each.entered is not None]
+    candidates = [each for each in dumps if not each.waiting]
+    counts = [each.entered for each in dumps if each.entered is not None]
     if not counts or min(counts) == max(counts):
         return candidates
     # With no count of completed collectives, a rank that has entered more than another is taken to wait for it.
     return [each for each in candidates if each.entered != max(counts) or each.state == "stopped"]
 
 
-def evidence(sightings: Sequence[Sighting], returned: Sequence[int]) -> list[str]:
-    missing = absent(sightings)
+def evidence(dumps: Sequence[StackDump], returned: Sequence[int]) -> list[str]:
+    missing = absent(dumps)
     lines = [f"{text.sentence(text.ranks(returned))} had already returned."] if returned else []
-    if sightings and not missing and not returned:
+    if dumps and not missing and not returned:
         lines.append("All ranks wait, so they are in different collectives, or the network between them has failed.")
     groups = defaultdict(list)
-    for each in missing or ([] if returned else sightings):
+    for each in missing or ([] if returned else dumps):
         groups[each.state if missing else "waiting", tuple(each.stack)].append(each)
     # The odd ones out come first.
     ordered = sorted(groups.items(), key=lambda item: (len(item[1]), item[1][0].rank))
@@ -130,8 +115,8 @@ def evidence(sightings: Sequence[Sighting], returned: Sequence[int]) -> list[str
     return lines
 
 
-def stall_report(waited: float, sightings: Sequence[Sighting], returned: Sequence[int]) -> list[str]:
-    missing = {each.rank for each in absent(sightings)}
-    waiting = [each.rank for each in sightings if each.rank not in missing]
+def stall_report(waited: float, dumps: Sequence[StackDump], returned: Sequence[int]) -> str:
+    missing = {each.rank for each in absent(dumps)}
+    waiting = [each.rank for each in dumps if each.rank not in missing]
     who = text.sentence(text.ranks(waiting)) if waiting else "Ranks"
-    return [f"{who} waited {waited:.0f} s in a collective. The job goes on.", *evidence(sightings, returned)]
+    return "\n".join([f"{who} waited {waited:.0f} s in a collective. The job goes on.", *evidence(dumps, returned)])

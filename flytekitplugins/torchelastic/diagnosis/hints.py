@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
-from ..records import Failure, Kind
+from ..core.records import Failure, Kind
+from ..core.text import size
 from . import machine
-from .text import size
-
-if TYPE_CHECKING:
-    from ..config import Elastic
 
 _SHM = re.compile(
     r"SIGBUS|[Bb]us error|(shared memory|shm|</torch_)[^\n]*No space left|No space left[^\n]*(/dev/shm|/psm_)"
@@ -21,8 +18,14 @@ _CUDA_MEMORY = re.compile(r"CUDA out of memory|CUDA error: out of memory|OutOfMe
 _CRASH = re.compile(r"killed by SIG(SEGV|ABRT|ILL|FPE)")
 
 
+class Config(Protocol):
+    collective_timeout: Any
+    dshm_size_limit: Any
+    nproc_per_node: Any
+
+
 class Advisor:
-    def __init__(self, config: Elastic) -> None:
+    def __init__(self, config: Config) -> None:
         self._config = config
         self.begin_round()
 

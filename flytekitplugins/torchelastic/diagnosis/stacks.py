@@ -9,9 +9,9 @@ import sysconfig
 from collections.abc import Sequence
 from types import FrameType
 
-from .text import clip
+from ..core.text import clip
 
-_LAUNCHER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "launch", "")
+_LAUNCHER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "worker", "main.py")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _MOST_FRAMES = 6
@@ -25,7 +25,7 @@ def _is_library(file: str) -> bool:
 
 def after_launcher(files: Sequence[str]) -> int:
     """Where the user's part begins, in a stack that is given from the outermost call inwards."""
-    return max((position + 1 for position, file in enumerate(files) if file.startswith(_LAUNCHER)), default=0)
+    return max((position + 1 for position, file in enumerate(files) if file == _LAUNCHER), default=0)
 
 
 def telling(files: Sequence[str]) -> list[int]:

@@ -1,0 +1,1 @@
+"""Runs the workers of one node."""

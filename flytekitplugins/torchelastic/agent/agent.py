@@ -1,0 +1,220 @@
+"""One node's side of the protocol: it runs the rounds that the controller starts, and reports how they ended."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from enum import Enum
+from typing import Protocol
+
+from ..core.concurrency import Changes, Clock, Shutdown, first
+from ..core.log import log
+from ..core.network import Connection
+from ..core.protocol import DumpStacks, Heartbeat, Hello, RoundEnded, Stacks, StartRound, Status, StopReason, StopRound
+from ..core.records import Activity, Failure, Kind, Loss, NodeInfo, Report, StackDump
+from ..core.settings import Settings
+
+REMINDER_INTERVAL = 30.0
+_FIRST_REMINDER = 10.0
+# How long the ranks get to fail on their own, so that the cause is not mistaken for a rank that we stopped.
+_SETTLE = {StopReason.PEER: 5.0, StopReason.TIMEOUT: 1.0}
+_FAULT_GRACE = 2.0
+# Breaking a start off costs the fork server, and a healthy start is over sooner.
+_ABANDON_START_AFTER = 10.0
+
+
+class WorkerGroup(Protocol):
+    """A node's workers in one round."""
+
+    @property
+    def failures(self) -> list[Failure]: ...
+    @property
+    def returned(self) -> list[int]: ...
+    @property
+    def running(self) -> bool: ...
+    @property
+    def alive(self) -> bool: ...
+    def activity(self) -> Activity: ...
+    def terminate(self) -> None: ...
+    async def changed(self) -> None: ...
+    async def stack_dumps(self) -> list[StackDump]: ...
+    async def kill(self) -> None: ...
+
+
+class Launcher(Protocol):
+    async def prepare(self) -> Failure | None:
+        """Returns when workers could start at once, or with the reason why they never will."""
+
+    async def start(self, round_: StartRound, store_host: str) -> WorkerGroup: ...
+
+
+class Ending(Enum):
+    CLOSED = "it closed the connection"
+    REFUSED = "it has another node of this name"
+    SILENT = "it was silent for longer than the lease"
+    LEFT = "this node is leaving"
+
+
+class Agent:
+    def __init__(
+        self, agent_id: str, node: NodeInfo, launcher: Launcher, settings: Settings, clock: Clock, shutdown: Shutdown
+    ) -> None:
+        self.id, self.node = agent_id, node
+        self._launcher, self._settings, self._clock, self._shutdown = launcher, settings, clock, shutdown
+        self._changes = Changes()
+        self._group: WorkerGroup | None = None
+        self._failure: Failure | None = None
+        self._has_run = False
+
+    async def serve(self, connection: Connection, controller: str) -> Ending:
+        """When it returns, the workers are gone."""
+        self._connection, self._ready, self._unanswered, self._wants_stacks = connection, False, 0, False
+        self._round: StartRound | None = None
+        self._reasons: list[StopReason] = []
+        self._waiting_for = ""
+        connection.send(Hello(controller, self.id, self.node, self._has_run))
+        try:
+            return await first(self._listen(), self._beat(), self._announce_shutdown(), self._dump(), self._work())
+        finally:
+            if self._group:
+                # A lost controller is no reason to cut this pod's own save short. Otherwise the workers must be gone
+                # before the others go on without them.
+                await (self._stop(self._group) if self._shutdown.is_requested else self._group.kill())
+                self._group = None
+            connection.close()
+
+    def _send_status(self) -> None:
+        group, leaving = self._group, self._shutdown.is_requested
+        activity = group.activity() if group else Activity()
+        self._connection.send(Status(self._ready, self._failure, leaving, group is not None, activity))
+
+    async def _listen(self) -> Ending:
+        ending = Ending.REFUSED
+        while message := await self._connection.receive():
+            self._unanswered, ending = 0, Ending.CLOSED
+            match message:
+                case Heartbeat(waiting_for):
+                    self._waiting_for = waiting_for
+                    continue
+                case StartRound():
+                    self._round, self._reasons, self._ready, self._has_run = message, [], False, True
+                case StopRound(reason):
+                    self._reasons.append(reason)
+                case DumpStacks():
+                    self._wants_stacks = True
+            self._changes.notify()
+        return ending
+
+    async def _beat(self) -> Ending:
+        # Heartbeats are counted, not timed, so that this process's own pause is not held against the controller.
+        interval = self._settings.heartbeat_interval
+        while self._unanswered <= self._settings.lease / interval:
+            self._unanswered += 1
+            self._send_status()
+            await asyncio.sleep(interval)
+        return Ending.SILENT
+
+    async def _announce_shutdown(self) -> None:
+        await self._shutdown.requested()
+        self._send_status()
+        self._changes.notify()
+        await asyncio.Future()
+
+    async def _dump(self) -> None:
+        while True:
+            await self._changes.until(lambda: self._wants_stacks)
+            self._wants_stacks = False
+            self._connection.send(Stacks(await self._group.stack_dumps() if self._group else []))
+
+    async def _work(self) -> Ending:
+        while not self._shutdown.is_requested:
+            await first(self._await_round(), self._shutdown.requested())
+            if self._round and not self._shutdown.is_requested:
+                report = await self._run(self._round)
+                self._round = self._group = None
+                self._connection.send(RoundEnded(report))
+        self._send_status()
+        return Ending.LEFT
+
+    async def _await_round(self) -> None:
+        # A node is not ready before its libraries are imported, or a running job would stop to wait for that.
+        self._failure = self._failure or await self._launcher.prepare()
+        self._ready = self._failure is None
+        self._send_status()
+        await self._changes.until(lambda: self._round, _FIRST_REMINDER)
+        while not self._round:
+            if self._waiting_for:
+                log.info("%s", self._waiting_for)
+            await self._changes.until(lambda: self._round, REMINDER_INTERVAL)
+
+    def _must_stop(self) -> bool:
+        return bool(self._reasons) or self._shutdown.is_requested
+
+    async def _run(self, round_: StartRound) -> Report:
+        async def abandon() -> None:
+            await self._changes.until(self._must_stop)
+            await asyncio.sleep(_ABANDON_START_AFTER)
+
+        group = self._group = await first(self._launcher.start(round_, self._connection.peer), abandon())
+        if group is None:
+            return Report(Loss.PREEMPTED if self._shutdown.is_requested else None)
+        self._send_status()
+        told: set[StopReason] = set()
+        returned: list[int] = []
+        while not self._must_stop():
+            returned = group.returned
+            if not group.alive and not group.failures:
+                await group.kill()
+                return Report(returned=returned, activity=group.activity())
+            await self._supervise(group, told, None)
+        dumps = await self._settle(group, told)
+        # A machine that shuts down signals the workers too, so one that returned with the signal has not finished.
+        loss, returned = (Loss.PREEMPTED, returned) if self._shutdown.is_requested else (None, group.returned)
+        report = Report(loss, returned, group.failures, dumps)
+        await self._stop(group)
+        return report
+
+    async def _supervise(self, group: WorkerGroup, told: set[StopReason], timeout: float | None) -> None:
+        """Tells the controller of any new kind of failure, and waits for the next change."""
+        if kinds := {failure.kind for failure in group.failures}:
+            own_fault = kinds - {Kind.PEER, Kind.TIMEOUT}
+            reason = StopReason.FAULT if own_fault else StopReason.TIMEOUT if Kind.TIMEOUT in kinds else StopReason.PEER
+            if reason not in told:
+                told.add(reason)
+                self._connection.send(StopRound(reason))
+        await self._next_change(group, timeout)
+
+    async def _next_change(self, group: WorkerGroup, timeout: float | None) -> None:
+        seen = (len(self._reasons), self._shutdown.is_requested, self._shutdown.is_urgent)
+
+        def has_news() -> bool:
+            return seen != (len(self._reasons), self._shutdown.is_requested, self._shutdown.is_urgent)
+
+        await first(group.changed(), self._changes.until(has_news, timeout), self._shutdown.until(has_news))
+
+    async def _settle(self, group: WorkerGroup, told: set[StopReason]) -> list[StackDump]:
+        """Waits for the cause of the round's end to show itself. If it does not, looks where the ranks are."""
+        since = self._clock.monotonic()
+        while group.running and not self._shutdown.is_requested:
+            left = since + min(_SETTLE.get(reason, 0) for reason in self._reasons) - self._clock.monotonic()
+            if left <= 1e-3:
+                break
+            await self._supervise(group, told, left)
+        explained = self._shutdown.is_requested or {StopReason.FAULT, StopReason.RESIZE} & {*self._reasons}
+        return await group.stack_dumps() if group.running and not explained else []
+
+    async def _stop(self, group: WorkerGroup) -> None:
+        since = self._clock.monotonic()
+        group.terminate()
+        while group.alive and (left := since + self._grace() - self._clock.monotonic()) > 1e-3:
+            await self._next_change(group, None if math.isinf(left) else left)
+        await group.kill()
+
+    def _grace(self) -> float:
+        if self._shutdown.is_urgent:
+            return 0
+        if self._shutdown.is_requested and self._settings.in_pod:
+            # Only the kubelet knows the pod's real grace period, and it will enforce it.
+            return math.inf
+        may_save = self._shutdown.is_requested or self._reasons[:1] == [StopReason.RESIZE]
+        return self._settings.grace if may_save else _FAULT_GRACE

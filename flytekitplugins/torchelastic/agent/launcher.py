@@ -1,0 +1,87 @@
+"""Starts a node's workers as processes, with the variables that torchrun would give them."""
+
+from __future__ import annotations
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..core.protocol import StartRound
+from ..core.records import Failure, Kind, NodeInfo
+from ..core.text import redact
+from ..diagnosis.hints import Advisor
+from ..errors import ElasticError, RetryableError
+from ..worker import serialization
+from ..worker.main import Assignment, Setup
+from .fork_server import ForkServer
+from .worker_group import Workers
+
+
+@dataclass
+class ProcessLauncher:
+    node: NodeInfo
+    server: ForkServer
+    setup: Setup
+    folder: Path
+    """Holds the files of the latest round."""
+    advisor: Advisor
+    run_id: str
+    max_restarts: int
+    monitor_interval: float
+
+    async def prepare(self) -> Failure | None:
+        name = self.node.name
+        if self.node.failed:
+            return Failure(Kind.BAD_NODE, f"{name}: {self.node.failed[0].detail}", node=name)
+        try:
+            await self.server.ready()
+        except ElasticError as error:
+            kind = Kind.BAD_NODE if isinstance(error, RetryableError) else Kind.BAD_SETUP
+            return Failure(kind, f"{name}: {redact(str(error))}", node=name)
+        return None
+
+    async def start(self, round_: StartRound, store_host: str) -> Workers:
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        jobs = [self._assign(round_, store_host, local_rank) for local_rank in range(self.node.workers)]
+        for job in jobs:
+            serialization.dump(job, job.file("assignment"))
+        while (pids := await self.server.start([str(job.file("assignment")) for job in jobs])) is None:
+            await self.server.ready()
+        return Workers(self.server, jobs, pids, self.node.name, self.advisor, self.monitor_interval)
+
+    def _assign(self, round_: StartRound, store_host: str, local_rank: int) -> Assignment:
+        rank = round_.first_rank + local_rank
+        variables = {
+            "RANK": rank,
+            "LOCAL_RANK": local_rank,
+            "GROUP_RANK": round_.node_rank,
+            "ROLE_RANK": rank,
+            "ROLE_NAME": "default",
+            "WORLD_SIZE": round_.ranks,
+            "LOCAL_WORLD_SIZE": self.node.workers,
+            "GROUP_WORLD_SIZE": round_.nodes,
+            "ROLE_WORLD_SIZE": round_.ranks,
+            "MASTER_ADDR": store_host,
+            "MASTER_PORT": round_.store_port,
+            "TORCHELASTIC_RESTART_COUNT": round_.number - 1,
+            "TORCHELASTIC_MAX_RESTARTS": self.max_restarts,
+            "TORCHELASTIC_RUN_ID": self.run_id,
+            "TORCHELASTIC_USE_AGENT_STORE": True,
+            "TORCHELASTIC_ERROR_FILE": self.folder / f"{rank}.error.json",
+        }
+        environment = {name: str(value) for name, value in variables.items()}
+        return Assignment(self.setup, rank, round_.round_id, self.folder, environment)
+
+
+@dataclass
+class FailedLauncher:
+    """For a pod that never got as far as the task."""
+
+    failure: Failure
+
+    async def prepare(self) -> Failure:
+        return self.failure
+
+    async def start(self, round_: StartRound, store_host: str) -> Workers:
+        raise AssertionError("A node with a startup failure is in no round.")

@@ -1,0 +1,157 @@
+"""Checks of a node before its workers start. Only what is certain to fail is a failure."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from ..core import _torch, text
+from ..core.log import log
+from ..core.records import Check, NodeInfo
+from ..diagnosis import gpus, machine
+from ..diagnosis.gpus import Driver, Gpu
+from ..spec import values
+from ..spec.pod import SHM_PATH
+
+_CONTAINER_DEFAULT_SHM = 64 * 2**20
+_PAGE = 2**16
+
+
+@dataclass(frozen=True)
+class Requirements:
+    """What the task asked for, where a pod should have given it."""
+
+    shm_path: str = SHM_PATH
+    shm_size: str | None = None
+    needs_gpus: bool = False
+
+
+@dataclass(frozen=True)
+class Build:
+    """How torch was built."""
+
+    torch: str
+    cuda: str | None
+    hip: str | None
+    nccl: str | None
+    architectures: list[str]
+
+    @classmethod
+    def installed(cls) -> Build:
+        import torch
+
+        nccl = None
+        if torch.distributed.is_nccl_available():
+            nccl = "unknown"
+            with contextlib.suppress(Exception):
+                nccl = ".".join(map(str, torch.cuda.nccl.version()))
+        return cls(str(torch.__version__), torch.version.cuda, torch.version.hip, nccl, _torch.compiled_architectures())
+
+
+def examine(node: NodeInfo, environment: Mapping[str, str], needs: Requirements) -> None:
+    """Fills in the node's versions and checks, and logs them."""
+    known = len(node.checks)
+    inspect(node, environment, needs)
+    for check in node.checks[known:]:
+        check.detail += " Elastic(preflight=False) skips this check." * (check.status == "fail")
+    facts = [f"{name} {version}" for name, version in node.versions.items() if version != "none"]
+    facts += [check.detail for check in node.checks if check.status == "ok" and check.name in ("shm", "gpus")]
+    log.info("%s: %d worker(s), %s", node.name, node.workers, ", ".join(facts))
+    for check in node.checks:
+        if check.status != "ok":
+            log.warning("%s: %s", node.name, check.detail)
+
+
+def inspect(node: NodeInfo, environment: Mapping[str, str], needs: Requirements) -> None:
+    build, devices = Build.installed(), gpus.visible(environment)
+    driver = gpus.driver() if devices else None
+    node.versions = {"torch": build.torch, "CUDA": build.cuda or "none", "NCCL": build.nccl or "none"}
+    node.checks += check_shared_memory(needs, machine.shared_memory(needs.shm_path))
+    node.checks += check_gpus(node.workers, devices, driver, build, needs.needs_gpus, _has_compat(environment))
+
+
+def _has_compat(environment: Mapping[str, str]) -> bool:
+    """Whether NVIDIA's forward compatibility package may stand in for the driver's own library."""
+    folders = [*environment.get("LD_LIBRARY_PATH", "").split(":"), "/usr/local/cuda/compat"]
+    return any("compat" in folder and os.path.exists(os.path.join(folder, "libcuda.so.1")) for folder in folders)
+
+
+def check_shared_memory(needs: Requirements, usage: machine.Usage | None) -> Iterator[Check]:
+    if usage is None:
+        return
+    found = f"{needs.shm_path} has {text.size(usage.total)}"
+    if usage.total <= _CONTAINER_DEFAULT_SHM:
+        default = ", a container's default" if usage.total == _CONTAINER_DEFAULT_SHM else ""
+        asked = f", and {needs.shm_size} was asked for" if needs.shm_size else ""
+        advice = (
+            "DataLoader workers and NCCL may run out. Set dshm_size_limit; a pod_template needs pod_template(base)."
+        )
+        yield Check("shm", "warn", f"{found}{default}{asked}. {advice}")
+    elif needs.shm_size and usage.total + _PAGE < values.size_in_bytes(needs.shm_size):
+        reason = "Kubernetes caps it at the pod's memory limit, and a pod_template replaces it."
+        yield Check("shm", "warn", f"{found}, but {needs.shm_size} was asked for. {reason}")
+    else:
+        yield Check("shm", "ok", found)
+
+
+def check_gpus(
+    workers: int, devices: Sequence[Gpu], driver: Driver | None, build: Build, needed: bool, has_compat: bool = False
+) -> Iterator[Check]:
+    if not devices:
+        yield (
+            Check("gpus", "warn", "GPUs were asked for, but NVML shows none.")
+            if needed
+            else Check("gpus", "ok", "no GPU")
+        )
+        return
+    found = f"{len(devices)} x {devices[0].name}"
+    if workers > len(devices):
+        yield Check("gpus", "warn", f"{workers} workers share {found}. NCCL needs a GPU for each; see nproc_per_node.")
+    elif workers < len(devices) and needed:
+        yield Check("gpus", "warn", f"{workers} worker(s) may leave some of {found} idle; see nproc_per_node='gpu'.")
+    else:
+        yield Check("gpus", "ok", found)
+    if not build.cuda and not build.hip:
+        yield Check("torch build", "warn", f"torch {build.torch} is a CPU build, and cannot use {found}.")
+        return
+    yield (
+        Check("nccl", "ok", f"NCCL {build.nccl}")
+        if build.nccl
+        else Check("nccl", "warn", "torch was built without NCCL.")
+    )
+    # A task that asked for no GPU may never use the ones that it sees.
+    severity = "fail" if needed else "warn"
+    if build.cuda and driver:
+        yield _check_driver(build.cuda, driver, "warn" if has_compat else severity)
+    for gpu in {
+        gpu.capability: gpu for gpu in devices if gpu.capability and build.cuda and build.architectures
+    }.values():
+        yield _check_architecture(gpu, build.architectures, severity)
+
+
+def _check_driver(cuda: str, driver: Driver, severity: str) -> Check:
+    """A driver runs any older CUDA, and newer ones of its own major version with some features missing."""
+    built = tuple(map(int, cuda.split(".")[:2]))
+    facts = "torch is built for CUDA {}, and driver {} supports CUDA {}.{}".format(cuda, driver.version, *driver.cuda)
+    if built[0] > driver.cuda[0]:
+        return Check("driver", severity, f"{facts}. Upgrade the driver, or install torch for CUDA {driver.cuda[0]}.")
+    if built > driver.cuda:
+        return Check("driver", "warn", f"{facts}. That runs, but kernels compiled from PTX may not.")
+    return Check("driver", "ok", facts)
+
+
+def _check_architecture(gpu: Gpu, architectures: Sequence[str], severity: str) -> Check:
+    """Binary code runs on later minor versions of its major, PTX on anything later, and "a" code on its own only."""
+    assert gpu.capability is not None
+    facts = "{} is sm_{}{}".format(gpu.name, *gpu.capability)
+    for match in filter(None, (re.fullmatch(r"(sm|compute)_(\d+)(\d)([af]?)", each) for each in architectures)):
+        target = (int(match[2]), int(match[3]))
+        crosses_majors = match[1] == "compute" and not match[4]
+        reaches = target <= gpu.capability and (crosses_majors or target[0] == gpu.capability[0])
+        if target == gpu.capability or (reaches and match[4] != "a"):
+            return Check("architecture", "ok", facts)
+    advice = f"torch has kernels only for {' '.join(architectures)}. Install a build that covers it."
+    return Check("architecture", severity, f"{facts}, and {advice}")

@@ -1,0 +1,60 @@
+"""Carries the checkpoint from round to round and from attempt to attempt. Only the controller does this."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+from ..core.blobs import Blobs
+from ..core.log import log
+from .index import Index, Save
+from .store import CheckpointStore
+
+
+class CheckpointManager:
+    def __init__(self, blobs: Blobs, prefix: str, previous: str | None, output_prefix: str | None) -> None:
+        self._blobs, self._prefix, self._previous = blobs, prefix, previous
+        self._store = CheckpointStore(blobs, prefix)
+        self._index: Index | None = None
+        self._sweeper = ThreadPoolExecutor(1, "elastic-sweep")
+        # Flyte's output prefixes end in the attempt's number, so an attempt can leave a note for later ones.
+        node_prefix, _, attempt = (output_prefix or "").rstrip("/").rpartition("/")
+        numbered = attempt.isdigit() and attempt == os.environ.get("FLYTE_ATTEMPT_NUMBER")
+        numbers = range(int(attempt), -1, -1) if numbered else ()
+        self._notes = [f"{node_prefix}/{number}/_elastic/checkpoint" for number in numbers]
+
+    def _inherited(self) -> list[Save]:
+        """The last attempt's checkpoint is taken over by reference, so that it survives if this one never saves."""
+        if not self._previous:
+            return []
+        saves = CheckpointStore(self._blobs, self._previous).saves()
+        if saves is None:
+            # The attempt before this one never got to run.
+            earlier = next(filter(None, map(self._blobs.read, self._notes[1:])), None)
+            saves = CheckpointStore(self._blobs, earlier.decode()).saves() if earlier else None
+        return saves or []
+
+    def begin_round(self, ranks: int) -> str:
+        """Returns the id under which the round's workers save."""
+        before = self._index or self._store.index()
+        saves = self._store.saves(before) or ([] if before else self._inherited())
+        index = Index(uuid.uuid4().hex[:12], ranks, saves)
+        self._store.begin_round(index)
+        if self._notes and not before:
+            self._blobs.create(self._notes[0], self._prefix.encode())
+        self._index = index
+        self._sweeper.submit(self._sweep, index)
+        return index.round
+
+    def _sweep(self, index: Index) -> None:
+        try:
+            self._store.sweep(index.round, index.saves)
+        except Exception as error:
+            log.warning("Old checkpoints under %s were not deleted: %s", self._prefix, error)
+
+    def close(self, succeeded: bool) -> None:
+        """A success leaves one copy of the checkpoint. An attempt with no round passes on what it was given."""
+        if self._index is None or (succeeded and self._store.saves(self._index) != self._index.saves):
+            self.begin_round(0)
+        self._sweeper.shutdown()

@@ -1,0 +1,1 @@
+"""Decides for the whole job. docs/architecture.md has the state diagram."""

@@ -1,0 +1,99 @@
+"""From the nodes' reports to a round's root cause, and from the history to whether the job goes on. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from ..core import text
+from ..core.protocol import StopReason
+from ..core.records import Failure, History, Kind, Loss, Report, Round, StackDump
+from ..core.settings import Settings
+from ..diagnosis import hang
+
+_FIRST_ROUNDS, _LATEST_ROUNDS = 2, 200
+_LOSSES = {
+    Loss.PREEMPTED: "was told to stop (SIGTERM), as by a preemption",
+    Loss.DIED: "was lost: its container or its machine died",
+    Loss.SILENT: "was lost: it, or the network to it, was silent for longer than the lease",
+}
+
+
+def close_round(
+    round_: Round,
+    reports: Mapping[str, Report],
+    reasons: Sequence[tuple[str, StopReason]],
+    finding: Failure | None,
+    settings: Settings,
+) -> Round:
+    returned = [rank for report in reports.values() for rank in report.returned]
+    if len(returned) == round_.ranks:
+        return replace(round_, succeeded=True)
+    if losses := {name: report.loss for name, report in reports.items() if report.loss}:
+        return lose(round_, losses, settings)
+    if reasons and reasons[0][1] is StopReason.RESIZE:
+        return round_
+    faulty = [name for name, reason in reasons if reason is StopReason.FAULT]
+    failures = [failure for report in reports.values() for failure in report.failures]
+    # The sort is stable, and each node lists its own failures by its own clock.
+    failures.sort(key=lambda each: (_blame(each), faulty.index(each.node) if each.node in faulty else len(faulty)))
+    cause, evidence = failures[0] if failures else None, []
+    if cause is None or cause.kind in (Kind.PEER, Kind.TIMEOUT):
+        dumps = [dump for report in reports.values() for dump in report.stack_dumps]
+        cause = _behind(cause, finding, hang.absent(dumps), returned)
+        if cause.kind is not Kind.RETURNED_EARLY:
+            evidence = hang.evidence(dumps, returned)
+    victims = sorted(each.rank for each in failures if each.rank is not None and each is not cause)
+    return replace(round_, failure=cause, spends_restart=True, victims=victims, evidence=evidence)
+
+
+def _blame(failure: Failure) -> int:
+    return {Kind.HARDWARE: 1, Kind.TIMEOUT: 2, Kind.PEER: 3}.get(failure.kind, 0)
+
+
+def _behind(victim: Failure | None, finding: Failure | None, stuck: list[StackDump], returned: list[int]) -> Failure:
+    """The cause of a round in which no rank failed by itself."""
+    if finding or victim is None:
+        return finding or Failure(Kind.PEER, "the workers stopped with no failure of their own")
+    if victim.kind is Kind.TIMEOUT and stuck:
+        first = min(stuck, key=lambda each: each.rank)
+        summary = f"a collective timed out waiting for {text.ranks(each.rank for each in stuck)}"
+        return Failure(Kind.TIMEOUT, f"{summary} on {first.node}", hints=victim.hints, time=victim.time)
+    if returned and not stuck:
+        return replace(hang.returned_early(returned), detail=f"Rank {victim.rank}: {victim.detail}")
+    return victim
+
+
+def lose(round_: Round, losses: Mapping[str, Loss], settings: Settings) -> Round:
+    loss = next((each for each in losses.values() if each is not Loss.PREEMPTED), Loss.PREEMPTED)
+    names = [name for name in losses if losses[name] is loss]
+    kind = Kind.PREEMPTED if loss is Loss.PREEMPTED else Kind.NODE_LOST
+    failure = Failure(kind, f"node {text.listing(names)} {_LOSSES[loss]}", node=names[0])
+    # A range that still has its minimum does what it was asked to.
+    spends = round_.nodes - len(losses) < settings.min_nodes
+    return replace(round_, failure=failure, spends_restart=spends, succeeded=False)
+
+
+def begin(history: History, round_: Round) -> History:
+    """Only the last round is ever shown in full, and every entry of the job state holds the whole history."""
+    earlier = history.rounds[:-1] + [
+        replace(last, evidence=[], victims=[], failure=last.failure and replace(last.failure, detail="", hints=[]))
+        for last in history.rounds[-1:]
+    ]
+    return replace(history, rounds=[*earlier[:_FIRST_ROUNDS], *earlier[_FIRST_ROUNDS:][-_LATEST_ROUNDS:], round_])
+
+
+def record(history: History, last: Round) -> History:
+    restarts = history.restarts - history.rounds[-1].spends_restart + last.spends_restart
+    return replace(history, rounds=[*history.rounds[:-1], last], restarts=restarts)
+
+
+def inherit(history: History, node: str, loss: Loss, settings: Settings, time: float) -> History:
+    """Closes the round of a controller that is gone. A success whose outputs it did not store is none."""
+    if history.rounds and (history.rounds[-1].ended is None or history.succeeded):
+        return record(history, lose(replace(history.rounds[-1], ended=time), {node: loss}, settings))
+    return history
+
+
+def is_decided(history: History, settings: Settings) -> bool:
+    return history.succeeded or history.startup_failure is not None or history.restarts > settings.max_restarts

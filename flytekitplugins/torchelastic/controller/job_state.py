@@ -1,0 +1,121 @@
+"""What must outlive any pod: who controls the job, its history, and its result.
+
+It is a numbered log under `_elastic/` in the output prefix. Each entry holds the whole state, and is created only if it
+is absent, so a controller that has been replaced loses the race for its next one. Nothing is overwritten or deleted.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..core.blobs import AsyncBlobs
+from ..core.records import History, Record
+
+# Long enough for another pod's entry, written at the same moment, to land.
+_SETTLE = 1.5
+
+
+class Superseded(Exception):
+    """Another process controls the job now."""
+
+
+@dataclass(frozen=True)
+class Owner(Record):
+    """The controller. With no id, the place is kept for the node of that name."""
+
+    node: str
+    id: str = ""
+    hosts: list[str] = field(default_factory=list)
+    port: int = 0
+
+
+@dataclass(frozen=True)
+class JobState(Record):
+    owner: Owner | None = None
+    challenged: bool = False
+    """A pod cannot reach the owner, and will take over unless the owner writes another entry within the lease."""
+    history: History = field(default_factory=History)
+    result: list[str] | None = None
+    """The files that Flyte is to read. The owner has stored them, so that any pod can put them in place."""
+
+
+class JobStore:
+    """With no blob store, it is the state of a job in one process, which has nothing to outlive."""
+
+    def __init__(self, blobs: AsyncBlobs | None = None, output_prefix: str = "") -> None:
+        self._blobs, self._prefix = blobs, output_prefix.rstrip("/")
+        self._is_atomic = True
+        self.version, self.state = 0, JobState()
+
+    def _entry(self, version: int) -> str:
+        return f"{self._prefix}/_elastic/log/{version:08}.json"
+
+    def _result_file(self, owner: Owner, name: str) -> str:
+        return f"{self._prefix}/_elastic/results/{owner.id}/{name}"
+
+    def _adopt(self, version: int, state: JobState) -> None:
+        if version > self.version:
+            self.version, self.state = version, state
+
+    async def refresh(self) -> JobState:
+        """One request while nothing changes."""
+        version = self.version + 1
+        if self._blobs and (entry := await self._blobs.read(self._entry(version))):
+            names = await self._blobs.names(f"{self._prefix}/_elastic/log")
+            if (last := max(version, *(int(name.partition(".")[0]) for name in names), 0)) > version:
+                entry = await self._blobs.read(self._entry(last)) or b""
+            self._adopt(last, JobState.from_json(entry))
+        return self.state
+
+    async def _append(self, **changes: Any) -> bool:
+        version, state = self.version + 1, replace(self.state, **{"challenged": False, **changes})
+        if self._blobs:
+            path, entry = self._entry(version), state.to_json().encode()
+            found = None if self._is_atomic else await self._blobs.read(path)
+            if (found or await self._blobs.create(path, entry) or entry) != entry:
+                await self.refresh()
+                return False
+        self._adopt(version, state)
+        return True
+
+    async def challenge(self) -> None:
+        await self._append(challenged=True)
+
+    async def take_over(self, owner: Owner, history: History) -> bool:
+        """Fails if the state has changed since it was read."""
+        version = self.version + 1
+        if not self._blobs:
+            return await self._append(owner=owner, history=history)
+        # A store that lets an object be created twice cannot decide a race. There the last writer wins.
+        probe = f"{self._prefix}/_elastic/probe"
+        self._is_atomic = bool(await self._blobs.create(probe, b".") or await self._blobs.create(probe, b"."))
+        if self.version >= version or not await self._append(owner=owner, history=history):
+            return False
+        if not self._is_atomic:
+            await asyncio.sleep(_SETTLE)
+            self.state = JobState.from_json(await self._blobs.read(self._entry(version)) or b"")
+        return self.state.owner == owner
+
+    async def amend(self, by: Owner, **changes: Any) -> None:
+        while self.state.owner == by:
+            if await self._append(**changes):
+                return
+        raise Superseded
+
+    async def claim(self, owner: Owner, files: Mapping[str, bytes]) -> None:
+        """Makes these files the job's one result."""
+        assert self._blobs
+        for name, content in files.items():
+            await self._blobs.create(self._result_file(owner, name), content)
+        await self.amend(owner, result=sorted(files))
+
+    async def publish(self) -> None:
+        """Puts the claimed result where Flyte reads it. Whoever does so writes the same bytes."""
+        assert self._blobs and self.state.owner and self.state.result is not None
+        for name in sorted(set(self.state.result) - set(await self._blobs.names(self._prefix))):
+            content = await self._blobs.read(self._result_file(self.state.owner, name))
+            assert content is not None
+            await self._blobs.create(f"{self._prefix}/{name}", content)

@@ -1,0 +1,100 @@
+"""Which nodes make the next round, and when a running round makes way for more. Pure."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..core import text
+from ..core.records import Failure, Kind
+from .state import State
+
+
+def present(state: State) -> list[int]:
+    """The agents that are here to stay, in the order of their ranks: the controller's own, then by name."""
+    staying = {agent: member.name for agent, member in state.members.items() if not member.status.leaving}
+    return sorted(staying, key=lambda agent: (staying[agent] != state.name, text.natural(staying[agent])))
+
+
+def _healthy(state: State) -> list[int]:
+    return [agent for agent in present(state) if not state.members[agent].status.startup_failure]
+
+
+def _names(state: State, agents: list[int]) -> list[str]:
+    return [state.members[agent].name for agent in agents]
+
+
+def ready(state: State) -> list[int]:
+    return [agent for agent in present(state) if state.members[agent].status.ready][: state.settings.max_nodes]
+
+
+def has_quorum(state: State) -> bool:
+    """The controller's node is in every round, as it serves the workers' store and has rank 0's value."""
+    agents = ready(state)
+    return len(agents) >= state.settings.min_nodes and state.members[agents[0]].name == state.name
+
+
+def awaited(state: State) -> int:
+    """How many nodes are worth the last call."""
+    settings, rounds = state.settings, state.history.rounds
+    if state.participants:
+        count = len(state.participants.keys() & set(_healthy(state)) | set(ready(state)))
+    elif rounds:
+        count = rounds[-1].nodes - 1
+    else:
+        count = settings.max_nodes - (len(present(state)) - len(_healthy(state)))
+    return max(count, settings.min_nodes)
+
+
+def next_round(state: State) -> list[int] | None:
+    if state.quorum_since is None:
+        return None
+    agents = ready(state)
+    has_waited = state.now - state.quorum_since >= state.settings.last_call_timeout
+    return agents if has_waited or len(agents) >= awaited(state) else None
+
+
+def successor(state: State) -> str | None:
+    """A node that should be the controller instead: worker 0 before a first round, or any if this one cannot run."""
+    names = _names(state, _healthy(state))
+    if not state.settings.endpoint or state.name not in _names(state, present(state)) or not names:
+        return None
+    if state.name not in names:
+        return names[0]
+    first = state.settings.endpoint[0].partition(".")[0]
+    return first if first != state.name and first in names and not state.participants else None
+
+
+def startup_failure(state: State) -> Failure | None:
+    """Why no round will start, if none will."""
+    settings, waited = state.settings, state.now - state.since
+    failures = [failure for agent in present(state) if (failure := state.members[agent].status.startup_failure)]
+    names = _names(state, _healthy(state))
+    all_failed = not names and waited >= settings.last_call_timeout
+    if failures and (all_failed or settings.max_nodes - len(failures) < settings.min_nodes):
+        # The same code has run here before, so another attempt may do better.
+        return replace(failures[0], kind=Kind.BAD_NODE) if state.history.rounds else failures[0]
+    if waited < settings.join_timeout or len(names) >= settings.min_nodes:
+        return None
+    came = f"only {len(names)} of {settings.min_nodes} nodes came ({text.listing(names)})"
+    hints = [
+        f"If pods take longer than that to be scheduled, raise join_timeout, for example with "
+        f"rdzv_configs={{'join_timeout': {2 * settings.join_timeout:g}}}. If they are running, check that "
+        "NetworkPolicy or a service mesh lets them reach each other."
+    ]
+    hints += [f"Left out: {failure.summary}" for failure in failures[:1]]
+    return Failure(Kind.ABSENT, f"{came} to the controller on {state.name} in {settings.join_timeout:g} s", hints=hints)
+
+
+def waiting_for(state: State) -> str:
+    names = _names(state, _healthy(state))
+    return (
+        f"Waiting for nodes: {len(names)} of {awaited(state)} are here ({text.listing(names)}), and "
+        f"{len(ready(state))} are ready. join_timeout is {state.settings.join_timeout:g} s."
+    )
+
+
+def newcomers(state: State) -> list[str]:
+    """The nodes for which the running round should stop now."""
+    if len(state.participants) >= state.settings.max_nodes:
+        return []
+    return _names(state, [agent for agent in ready(state) if agent not in state.participants])

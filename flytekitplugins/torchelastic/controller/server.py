@@ -1,0 +1,139 @@
+"""Feeds the controller its events, and carries out its actions."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from typing import Protocol
+
+from ..core.concurrency import Changes, Clock, Shutdown, first
+from ..core.log import log
+from ..core.network import Connection
+from ..core.protocol import Hello, Welcome
+from . import state as events
+from .job_state import JobStore, Owner, Superseded
+from .state import Disconnect, Event, Log, Phase, Prepare, Save, Send, State
+from .step import step
+
+# The next round is usually prepared within this time, and that saves the last one's end too.
+_SAVE_DELAY = 0.05
+
+
+class RoundServices(Protocol):
+    async def prepare(self, ranks: int) -> events.Prepared: ...
+    async def close(self, succeeded: bool) -> None: ...
+
+
+class Server:
+    def __init__(
+        self, state: State, owner: Owner, job: JobStore, services: RoundServices, clock: Clock, shutdown: Shutdown
+    ) -> None:
+        self.state, self.owner = state, owner
+        self._job, self._services, self._clock, self._shutdown = job, services, clock, shutdown
+        self._connections: dict[int, Connection] = {}
+        self._unsaved: Save | Prepare | None = None
+        self._changes = Changes()
+        self.is_finished = False
+
+    async def run(self, accepted: asyncio.Queue[Connection]) -> None:
+        """Returns once it has resigned, or raises `Superseded`. A finished job's controller answers until it exits."""
+        try:
+            await first(self._accept(accepted), self._tick(), self._await_shutdown(), self._store(), self._renew())
+        finally:
+            for connection in self._connections.values():
+                connection.close()
+
+    async def finished(self) -> None:
+        await self._changes.until(lambda: self.is_finished)
+
+    def _take(self, event: Event) -> None:
+        phase = self.state.phase
+        self.state, actions = step(self.state, event, self._clock.monotonic(), self._clock.time())
+        for action in actions:
+            match action:
+                case Send(agent, message) if agent in self._connections:
+                    self._connections[agent].send(message)
+                case Disconnect(agent) if agent in self._connections:
+                    self._connections.pop(agent).close()
+                case Log(level, text):
+                    log.log(level, "%s", text)
+                case Save() | Prepare():
+                    self._unsaved = action
+        if self._unsaved or self.state.phase is not phase:
+            self._changes.notify()
+
+    async def _accept(self, accepted: asyncio.Queue[Connection]) -> None:
+        readers: dict[asyncio.Future, None] = {}
+        failed = asyncio.get_running_loop().create_future()
+
+        def forget(reader: asyncio.Future) -> None:
+            del readers[reader]
+            if not reader.cancelled() and (error := reader.exception()) and not failed.done():
+                failed.set_exception(error)
+
+        try:
+            for agent in itertools.count():
+                reader = asyncio.ensure_future(self._read(agent, await first(accepted.get(), asyncio.shield(failed))))
+                readers[reader] = None
+                reader.add_done_callback(forget)
+        finally:
+            for each in readers:
+                each.cancel()
+
+    async def _read(self, agent: int, connection: Connection) -> None:
+        self._connections[agent] = connection
+        connection.send(Welcome.of(self.owner.id))
+        message = await first(connection.receive(), asyncio.sleep(self.state.settings.read_timeout))
+        if isinstance(message, Hello) and message.controller == self.owner.id:
+            while message:
+                self._take(events.Received(agent, message))
+                message = await connection.receive()
+            self._take(events.Disconnected(agent))
+        self._connections.pop(agent, connection).close()
+
+    async def _tick(self) -> None:
+        while True:
+            self._take(events.Tick())
+            await asyncio.sleep(self.state.settings.heartbeat_interval)
+
+    async def _await_shutdown(self) -> None:
+        await self._shutdown.requested()
+        self._take(events.ShutdownRequested())
+        await asyncio.Future()
+
+    async def _store(self) -> None:
+        """All writes, one at a time, while heartbeats go on."""
+        while self.state.phase not in (Phase.FINISHED, Phase.RESIGNED):
+            if isinstance(self._unsaved, Save):
+                await self._changes.until(lambda: self.state.phase is not Phase.GATHERING, _SAVE_DELAY)
+            action, self._unsaved = self._unsaved, None
+            if action is None:
+                await self._changes.wait()
+                continue
+            await self._job.amend(self.owner, history=action.history)
+            if isinstance(action, Prepare):
+                self._take(await self._prepare(action.history.rounds[-1].ranks))
+        if self.state.phase is Phase.RESIGNED:
+            successor = Owner(self.state.successor) if self.state.successor else None
+            await self._job.amend(self.owner, owner=successor, history=self.state.history)
+            return
+        await self._job.amend(self.owner, history=self.state.history)
+        await self._services.close(self.state.history.succeeded)
+        self.is_finished = True
+        self._changes.notify()
+        await asyncio.Future()
+
+    async def _prepare(self, ranks: int) -> Event:
+        try:
+            return await self._services.prepare(ranks)
+        except Exception as error:
+            return events.PreparationFailed(f"{type(error).__name__}: {error}")
+
+    async def _renew(self) -> None:
+        while True:
+            await asyncio.sleep(self.state.settings.lease / 3)
+            state = await self._job.refresh()
+            if state.owner != self.owner:
+                raise Superseded
+            if state.challenged:
+                await self._job.amend(self.owner)

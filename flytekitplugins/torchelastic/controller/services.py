@@ -1,0 +1,45 @@
+"""What a round's workers need from the controller's node: a fixed checkpoint, and a store to meet at."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+from typing import Any
+
+from ..checkpoint.manager import CheckpointManager
+from ..core.log import log
+from ..core.network import LOOPBACK
+from .state import Prepared
+
+
+class Services:
+    def __init__(self, checkpoints: CheckpointManager, loopback_only: bool) -> None:
+        self._checkpoints, self._loopback_only = checkpoints, loopback_only
+        self._store: Any = None
+
+    async def prepare(self, ranks: int) -> Prepared:
+        round_id = await asyncio.to_thread(self._checkpoints.begin_round, ranks)
+        # A store from an earlier round would hand out that round's addresses.
+        self._store = await asyncio.to_thread(_serve, self._loopback_only)
+        return Prepared(round_id, self._store.port)
+
+    async def close(self, succeeded: bool) -> None:
+        self._store = None
+        try:
+            await asyncio.to_thread(self._checkpoints.close, succeeded)
+        except Exception as error:
+            log.warning("The checkpoints were not tidied up: %s", error)
+
+
+def _serve(loopback_only: bool) -> Any:
+    import torch
+    from torch.distributed import TCPStore
+
+    if not loopback_only:
+        return TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
+    # Left to itself, TCPStore listens on every interface, whatever host it is given.
+    listener = socket.create_server((LOOPBACK, 0), backlog=socket.SOMAXCONN)
+    port, fd = listener.getsockname()[1], listener.detach()
+    # In older versions of torch, only the server without libuv takes a socket.
+    libuv = torch.__version__ >= "2.13"
+    return TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=fd, use_libuv=libuv)

@@ -1,0 +1,138 @@
+"""The controller's states, the events that it takes, and the actions that it asks for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum
+
+from ..core.protocol import Hello, Message, Status, StopReason
+from ..core.records import Failure, History, NodeInfo, Report, StackDump
+from ..core.settings import Settings
+from ..diagnosis import hang
+
+
+class Phase(Enum):
+    GATHERING = "gathering"
+    PREPARING = "preparing"
+    RUNNING = "running"
+    STOPPING = "stopping"
+    FINISHED = "finished"
+    RESIGNED = "resigned"
+
+
+@dataclass(frozen=True)
+class Member:
+    """A connected agent."""
+
+    hello: Hello
+    status: Status
+    heard_at: float
+
+    @property
+    def name(self) -> str:
+        return self.hello.node.name
+
+
+@dataclass
+class State:
+    """Agents are known by the numbers of their connections. All times are the controller's own."""
+
+    settings: Settings
+    name: str
+    """The node that the controller is on."""
+    history: History
+    since: float
+    """When the phase began."""
+    now: float
+    phase: Phase = Phase.GATHERING
+    members: dict[int, Member] = field(default_factory=dict)
+    replaced: frozenset[str] = frozenset()
+    """Agents whose name a later one has taken."""
+    nodes: dict[str, NodeInfo] = field(default_factory=dict)
+    """All that have ever come."""
+    differences: list[str] = field(default_factory=list)
+    leaving: bool = False
+    successor: str | None = None
+    waiting_for: str = ""
+    quorum_since: float | None = None
+
+    # The current or last round.
+    participants: dict[int, NodeInfo] = field(default_factory=dict)
+    reports: dict[int, Report] = field(default_factory=dict)
+    reasons: tuple[tuple[str, StopReason], ...] = ()
+    """Which node gave which reason to stop, in the order of their arrival."""
+    finding: Failure | None = None
+    """Why the controller itself stopped the round."""
+    stalled: bool = False
+    """Whether the controller itself was silent for longer than the lease."""
+    report_wait_at: float = hang.REPORT_AFTER
+    stacks_asked_at: float | None = None
+    stacks: dict[int, list[StackDump]] = field(default_factory=dict)
+
+    @property
+    def busy(self) -> list[int]:
+        """The agents that have yet to report on the round."""
+        return [agent for agent in self.participants if agent not in self.reports]
+
+
+@dataclass(frozen=True)
+class Received:
+    agent: int
+    message: Message
+
+
+@dataclass(frozen=True)
+class Disconnected:
+    agent: int
+
+
+@dataclass(frozen=True)
+class Prepared:
+    round_id: str
+    store_port: int
+
+
+@dataclass(frozen=True)
+class PreparationFailed:
+    error: str
+
+
+class Tick:
+    """Time has passed."""
+
+
+class ShutdownRequested:
+    """The controller's own pod is being taken away."""
+
+
+@dataclass(frozen=True)
+class Send:
+    agent: int
+    message: Message
+
+
+@dataclass(frozen=True)
+class Disconnect:
+    agent: int
+
+
+@dataclass(frozen=True)
+class Save:
+    history: History
+
+
+@dataclass(frozen=True)
+class Prepare:
+    """Save the history, fix the checkpoint of its last round, and serve a store for that round's workers."""
+
+    history: History
+
+
+@dataclass(frozen=True)
+class Log:
+    level: int
+    text: str
+
+
+Event = Received | Disconnected | Prepared | PreparationFailed | Tick | ShutdownRequested
+Action = Send | Disconnect | Save | Prepare | Log

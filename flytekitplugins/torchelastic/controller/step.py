@@ -1,0 +1,244 @@
+"""The controller's decisions: a pure function of its state, an event and the time."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from dataclasses import replace
+from logging import INFO, WARNING
+
+from ..core import text
+from ..core.protocol import (
+    DumpStacks,
+    Heartbeat,
+    Hello,
+    Message,
+    RoundEnded,
+    Stacks,
+    StartRound,
+    Status,
+    StopReason,
+    StopRound,
+)
+from ..core.records import Failure, Kind, Loss, Report, Round
+from ..diagnosis import failure, hang, versions
+from . import failure_policy, scaling_policy
+from . import state as events
+from .state import Action, Disconnect, Event, Log, Member, Phase, Prepare, Save, Send, State
+
+_STACKS_PATIENCE = 5.0
+# Beyond the grace period: settling, dumping stacks, and waiting for killed workers.
+_STOP_MARGIN = 30.0
+_IN_ROUND = (Phase.PREPARING, Phase.RUNNING, Phase.STOPPING)
+
+
+def step(state: State, event: Event, now: float, time: float) -> tuple[State, list[Action]]:
+    """`now` is monotonic. `time` is the wall clock's, and only for display."""
+    change = _Step(state, now, time)
+    change.take(event)
+    return change.state, change.actions
+
+
+class _Step:
+    """Works on a shallow copy of the state, so it replaces a dict or a record instead of changing it."""
+
+    def __init__(self, state: State, now: float, time: float) -> None:
+        self.state, self.time, self.settings = copy.copy(state), time, state.settings
+        self.actions: list[Action] = []
+        self.state.now = now
+        if (pause := now - state.now) > 2 * self.settings.heartbeat_interval:
+            # This process stood still, and that time is not held against the others.
+            self.state.members = {
+                agent: replace(member, heard_at=member.heard_at + pause) for agent, member in state.members.items()
+            }
+            self.state.stalled |= pause > self.settings.lease
+
+    def take(self, event: Event) -> None:
+        state = self.state
+        match event:
+            case events.Received(agent, Hello() as hello):
+                self._admit(agent, hello)
+            case events.Received(agent, message) if agent in state.members:
+                if not self._hear(agent, message):
+                    return
+            case events.Disconnected(agent) if agent in state.members:
+                self._remove(agent, Loss.DIED)
+            case events.Prepared(round_id, port):
+                self._start_round(round_id, port)
+            case events.PreparationFailed(error):
+                problem = Failure(Kind.BAD_NODE, error, node=state.name)
+                state.history = replace(state.history, rounds=state.history.rounds[:-1], startup_failure=problem)
+                self._enter(Phase.GATHERING)
+            case events.ShutdownRequested():
+                state.leaving = True
+                self._stop(state.name, StopReason.RESIZE)
+            case events.Tick():
+                self._expire()
+                if state.phase is Phase.RUNNING:
+                    self._watch()
+        if state.phase in (Phase.RUNNING, Phase.STOPPING) and not state.busy:
+            self._close_round()
+        elif state.phase is Phase.GATHERING:
+            self._gather()
+        elif state.phase is Phase.RUNNING:
+            self._resize()
+
+    def _enter(self, phase: Phase) -> None:
+        self.state.phase, self.state.since, self.state.quorum_since = phase, self.state.now, None
+        self.state.waiting_for = ""
+
+    def _admit(self, agent: int, hello: Hello) -> None:
+        state = self.state
+        for other, member in state.members.items():
+            if member.name == hello.node.name and member.hello.agent != hello.agent:
+                if hello.agent in state.replaced:
+                    # A pod that Kubernetes has given up, and whose replacement is here.
+                    self.actions.append(Disconnect(agent))
+                    return
+                state.replaced |= {member.hello.agent}
+            if member.name == hello.node.name:
+                self._remove(other, Loss.DIED)
+        state.members = state.members | {agent: Member(hello, Status(), state.now)}
+        state.nodes = state.nodes | {hello.node.name: hello.node}
+
+    def _hear(self, agent: int, message: Message) -> bool:
+        """Whether the message is more than a heartbeat."""
+        state, member = self.state, self.state.members[agent]
+        status = message if isinstance(message, Status) else member.status
+        state.members = state.members | {agent: replace(member, status=status, heard_at=state.now)}
+        is_busy = state.phase in _IN_ROUND and agent in state.participants and agent not in state.reports
+        match message:
+            case Status():
+                self.actions.append(Send(agent, Heartbeat(state.waiting_for)))
+                if status.leaving and is_busy:
+                    self._stop(member.name, StopReason.RESIZE)
+                return replace(member.status, activity=status.activity) != status
+            case StopRound(reason) if is_busy:
+                self._stop(member.name, reason)
+            case Stacks(dumps):
+                state.stacks = state.stacks | {agent: dumps}
+            case RoundEnded(report) if is_busy:
+                state.reports = state.reports | {agent: report}
+                state.members[agent] = replace(state.members[agent], status=replace(status, ready=False))
+        return True
+
+    def _remove(self, agent: int, loss: Loss) -> None:
+        state, member = self.state, self.state.members[agent]
+        state.members = {other: each for other, each in state.members.items() if other != agent}
+        self.actions.append(Disconnect(agent))
+        if state.phase in _IN_ROUND and agent in state.busy:
+            state.reports = state.reports | {agent: Report(Loss.PREEMPTED if member.status.leaving else loss)}
+            self._stop(member.name, StopReason.FAULT)
+
+    def _expire(self) -> None:
+        state, settings = self.state, self.settings
+        is_overdue = state.phase is Phase.STOPPING and state.now - state.since > settings.grace + _STOP_MARGIN
+        overdue = state.busy if is_overdue else []
+        # By then an agent that is cut off has killed its workers.
+        silence = settings.lease + 2 * settings.heartbeat_interval
+        for agent, member in state.members.items():
+            if agent in overdue or state.now - member.heard_at > silence:
+                self._remove(agent, Loss.SILENT)
+
+    def _gather(self) -> None:
+        state, settings = self.state, self.settings
+        state.quorum_since = (state.quorum_since or state.now) if scaling_policy.has_quorum(state) else None
+        if state.leaving and not state.history.succeeded:
+            self._enter(Phase.RESIGNED)
+        elif failure_policy.is_decided(state.history, settings):
+            self._enter(Phase.FINISHED)
+        elif problem := scaling_policy.startup_failure(state):
+            state.history = replace(state.history, startup_failure=problem)
+            self._enter(Phase.FINISHED)
+        elif successor := scaling_policy.successor(state):
+            state.successor = successor
+            self._enter(Phase.RESIGNED)
+        elif agents := scaling_policy.next_round(state):
+            self._prepare_round(agents)
+        else:
+            state.waiting_for = scaling_policy.waiting_for(state)
+
+    def _prepare_round(self, agents: list[int]) -> None:
+        state = self.state
+        state.participants = {agent: state.members[agent].hello.node for agent in agents}
+        state.reports, state.reasons, state.finding, state.stalled = {}, (), None, False
+        state.report_wait_at, state.stacks_asked_at = hang.REPORT_AFTER, None
+        nodes = list(state.participants.values())
+        known, state.differences = state.differences, versions.differences(nodes)
+        self.actions += [Log(WARNING, line) for line in state.differences if line not in known]
+        round_ = Round(state.history.last_round + 1, len(nodes), sum(node.workers for node in nodes), self.time)
+        state.history = failure_policy.begin(state.history, round_)
+        self.actions.append(Prepare(state.history))
+        self._enter(Phase.PREPARING)
+
+    def _start_round(self, round_id: str, port: int) -> None:
+        state, round_ = self.state, self.state.history.rounds[-1]
+        if state.reasons:
+            # A node has left meanwhile, so no worker starts.
+            leaving = {name for name, reason in state.reasons if reason is StopReason.RESIZE}
+            losses = {agent: Loss.PREEMPTED for agent, node in state.participants.items() if node.name in leaving}
+            state.reports = {agent: Report(losses.get(agent)) for agent in state.busy} | state.reports
+        else:
+            first_ranks = itertools.accumulate((node.workers for node in state.participants.values()), initial=0)
+            for place, (agent, first_rank) in enumerate(zip(state.participants, first_ranks, strict=False)):
+                start = StartRound(round_.number, round_.nodes, place, round_.ranks, first_rank, round_id, port)
+                self.actions.append(Send(agent, start))
+            self.actions.append(Log(INFO, f"Round {round_.number}: {round_.ranks} rank(s) on {round_.nodes} node(s)."))
+        self._enter(Phase.RUNNING)
+
+    def _stop(self, name: str, reason: StopReason) -> None:
+        state = self.state
+        if state.phase not in _IN_ROUND or (name, reason) in state.reasons:
+            return
+        if state.phase is not Phase.PREPARING and all(reason is not known for _, known in state.reasons):
+            self.actions += [Send(agent, StopRound(reason)) for agent in state.busy]
+        state.reasons += ((name, reason),)
+        if state.phase is Phase.RUNNING:
+            state.history = failure_policy.record(state.history, replace(state.history.rounds[-1], ended=self.time))
+            self._enter(Phase.STOPPING)
+
+    def _resize(self) -> None:
+        state = self.state
+        names = scaling_policy.newcomers(state)
+        if names and not state.reports and not any(state.members[each].status.activity.returned for each in state.busy):
+            self.actions.append(Log(INFO, f"The round stops, to take in {text.listing(names)}."))
+            self._stop("", StopReason.RESIZE)
+
+    def _watch(self) -> None:
+        state = self.state
+        statuses = [state.members[agent].status for agent in state.busy]
+        if not all(status.running for status in statuses):
+            return
+        activities = [status.activity for status in statuses]
+        ended = [report.activity for report in state.reports.values()]
+        state.finding = hang.finding(activities + ended, self.settings.hang_timeout)
+        waited = max((each.waited_for for each in activities), default=0.0)
+        if state.finding:
+            self._stop("", StopReason.HANG)
+        elif state.stacks_asked_at is not None:
+            if len(state.stacks) == len(statuses) or state.now - state.stacks_asked_at > _STACKS_PATIENCE:
+                dumps = [dump for each in state.stacks.values() for dump in each]
+                returned = [rank for report in state.reports.values() for rank in report.returned]
+                self.actions.append(Log(WARNING, hang.stall_report(state.report_wait_at / 2, dumps, returned)))
+                state.stacks_asked_at = None
+        elif waited < hang.REPORT_AFTER:
+            state.report_wait_at = hang.REPORT_AFTER
+        elif waited >= state.report_wait_at:
+            state.report_wait_at, state.stacks_asked_at, state.stacks = 2 * waited, state.now, {}
+            self.actions += [Send(agent, DumpStacks()) for agent in state.busy]
+
+    def _close_round(self) -> None:
+        state, settings, round_ = self.state, self.settings, self.state.history.rounds[-1]
+        reports = {node.name: state.reports[agent] for agent, node in state.participants.items()}
+        round_ = replace(round_, ended=round_.ended or self.time)
+        round_ = failure_policy.close_round(round_, reports, state.reasons, state.finding, settings)
+        if state.stalled and round_.failure and round_.failure.kind is Kind.NODE_LOST:
+            round_ = failure_policy.lose(round_, {state.name: Loss.SILENT}, settings)
+        state.history = failure_policy.record(state.history, round_)
+        if round_.failure:
+            used = f" Starting again ({state.history.restarts} of max_restarts={settings.max_restarts} used)."
+            sequel = "" if failure_policy.is_decided(state.history, settings) else used
+            self.actions.append(Log(WARNING, f"{failure.headline(round_).rstrip('.')}.{sequel}"))
+        self.actions.append(Save(state.history))
+        self._enter(Phase.GATHERING)
+        self._gather()

@@ -1,0 +1,1 @@
+"""What all other layers share."""

@@ -1,0 +1,107 @@
+"""Small files and listings in Flyte's blob store, which may be a local folder."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import errno
+import os
+import posixpath
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from flytekit.core.data_persistence import FileAccessProvider
+
+
+class Blobs:
+    def __init__(self, file_access: FileAccessProvider) -> None:
+        self._file_access = file_access
+
+    def _fs(self, uri: str) -> Any:
+        fs = self._file_access.get_filesystem_for_path(uri)
+        # Other processes write here, so a cached listing is a wrong one.
+        fs.invalidate_cache()
+        return fs
+
+    def read(self, uri: str) -> bytes | None:
+        try:
+            return self._fs(uri).cat_file(uri)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def write(self, uri: str, data: bytes | str, mode: str = "overwrite") -> None:
+        """Readers see the old content or the new, never a part."""
+        fs, content = self._fs(uri), data.encode() if isinstance(data, str) else data
+        if self._file_access.is_remote(uri):
+            fs.pipe_file(uri, content, **({"mode": mode} if mode == "create" else {}))
+            return
+        path = self._file_access.strip_file_header(uri)
+        draft = Path(path).with_name(f".{uuid.uuid4().hex}")
+        fs.pipe_file(str(draft), content)
+        try:
+            (os.link if mode == "create" else os.replace)(draft, path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def create(self, uri: str, data: bytes) -> bytes | None:
+        """Writes an object if it is absent. Otherwise returns what is there. Some stores write regardless."""
+        try:
+            self.write(uri, data, "create")
+        except Exception as error:
+            # Each store has its own error for a lost race, and a request that timed out may have arrived.
+            if (found := self.read(uri)) is not None:
+                return found
+            if getattr(error, "errno", None) not in (errno.ENOSYS, errno.ENOTSUP, errno.EPERM):
+                raise
+            self.write(uri, data)
+        return None
+
+    def names(self, folder: str) -> list[str]:
+        """What is directly in a folder, less our own drafts."""
+        try:
+            paths = self._fs(folder).ls(folder, detail=False)
+        except FileNotFoundError:
+            return []
+        names = (posixpath.basename(path.rstrip("/")) for path in paths)
+        return sorted(name for name in names if not name.startswith("."))
+
+    def files(self, folder: str) -> list[str]:
+        """Every file below a folder, relative to it."""
+        fs = self._fs(folder)
+        root = fs._strip_protocol(folder).rstrip("/") + "/"
+        return sorted(path[len(root) :] for path in fs.find(folder) if path.startswith(root) and path[-1] != "/")
+
+    def upload(self, paths: Sequence[str], uris: Sequence[str]) -> None:
+        # Lists on both sides keep fsspec from reading "[" or "*" in a name as a pattern.
+        if paths:
+            self._fs(uris[0]).put(list(paths), list(uris))
+
+    def download(self, uris: Sequence[str], paths: Sequence[str]) -> None:
+        if uris:
+            self._fs(uris[0]).get(list(uris), list(paths))
+
+    def remove(self, folder: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._fs(folder).rm(folder, recursive=True)
+
+
+class AsyncBlobs(Protocol):
+    async def read(self, uri: str) -> bytes | None: ...
+    async def create(self, uri: str, data: bytes) -> bytes | None: ...
+    async def names(self, folder: str) -> list[str]: ...
+
+
+class ThreadedBlobs:
+    def __init__(self, blobs: Blobs) -> None:
+        self._blobs = blobs
+
+    async def read(self, uri: str) -> bytes | None:
+        return await asyncio.to_thread(self._blobs.read, uri)
+
+    async def create(self, uri: str, data: bytes) -> bytes | None:
+        return await asyncio.to_thread(self._blobs.create, uri, data)
+
+    async def names(self, folder: str) -> list[str]:
+        return await asyncio.to_thread(self._blobs.names, folder)

@@ -1,0 +1,63 @@
+"""Waiting, on the running event loop. The simulator supplies a loop whose time is fake."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol
+
+
+class Clock(Protocol):
+    """The `time` module is one."""
+
+    def monotonic(self) -> float: ...
+    def time(self) -> float: ...
+
+
+async def first(*awaitables: Awaitable) -> Any:
+    """The value or the exception of whichever ends first. The others are cancelled, and have ended too."""
+    tasks = [asyncio.ensure_future(each) for each in awaitables]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        ended = [each for each in tasks if each.done()]
+        return next((each for each in ended if each.exception()), ended[0]).result()
+    finally:
+        for each in tasks:
+            each.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class Changes:
+    """Wakes the coroutines of a process that wait for a condition."""
+
+    def __init__(self) -> None:
+        self._waiting: list[asyncio.Future] = []
+
+    def notify(self) -> None:
+        for future in self._waiting:
+            if not future.done():
+                future.set_result(None)
+
+    async def wait(self) -> None:
+        self._waiting.append(future := asyncio.get_running_loop().create_future())
+        try:
+            await future
+        finally:
+            self._waiting.remove(future)
+
+    async def until(self, condition: Callable[[], object], timeout: float | None = None) -> None:
+        if timeout is None:
+            while not condition():
+                await self.wait()
+        elif not condition():
+            await first(self.until(condition), asyncio.sleep(timeout))
+
+
+class Shutdown(Changes):
+    """A request that this process ends. Plain flags, so that a signal handler can set them."""
+
+    is_requested = False
+    is_urgent = False
+
+    async def requested(self) -> None:
+        await self.until(lambda: self.is_requested)

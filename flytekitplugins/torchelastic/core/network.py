@@ -1,0 +1,74 @@
+"""TCP connections that carry messages."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Callable
+from typing import Protocol
+
+from .protocol import Message
+
+LOOPBACK = "127.0.0.1"
+_LONGEST_MESSAGE = 2**23
+
+
+class Connection(Protocol):
+    peer: str
+
+    def send(self, message: Message) -> None: ...
+    def close(self) -> None: ...
+    async def receive(self) -> Message | None:
+        """None once the connection is closed."""
+
+
+class Listener(Protocol):
+    def close(self) -> None: ...
+
+
+class Network(Protocol):
+    async def connect(self, host: str, port: int) -> Connection: ...
+    async def listen(self, port: int, accept: Callable[[Connection], None]) -> tuple[Listener, int]: ...
+
+
+class _Stream:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+        self.peer = (writer.get_extra_info("peername") or [""])[0]
+        writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def send(self, message: Message) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(message.encode())
+
+    async def receive(self) -> Message | None:
+        try:
+            return Message.decode(await self._reader.readline())
+        except (OSError, ValueError, LookupError, TypeError, RecursionError):
+            # Closed, or not one of ours, as a port scanner is not.
+            return None
+
+    def close(self) -> None:
+        # A forked process may hold the socket too, so closing alone would tell the peer nothing.
+        with contextlib.suppress(OSError):
+            self._writer.write_eof()
+        self._writer.close()
+
+
+class Tcp:
+    def __init__(self, loopback_only: bool) -> None:
+        self._loopback_only = loopback_only
+
+    async def connect(self, host: str, port: int) -> Connection:
+        return _Stream(*await asyncio.open_connection(host, port, limit=_LONGEST_MESSAGE))
+
+    async def listen(self, port: int, accept: Callable[[Connection], None]) -> tuple[Listener, int]:
+        if self._loopback_only or not socket.has_dualstack_ipv6():
+            listener = socket.create_server((LOOPBACK if self._loopback_only else "", port))
+        else:
+            listener = socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+        server = await asyncio.start_server(
+            lambda *pair: accept(_Stream(*pair)), sock=listener, limit=_LONGEST_MESSAGE, backlog=socket.SOMAXCONN
+        )
+        return server, listener.getsockname()[1]

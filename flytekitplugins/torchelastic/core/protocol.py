@@ -1,0 +1,105 @@
+"""What the controller and the agents tell each other: one line of JSON for each message."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from enum import Enum
+
+from .records import Activity, Failure, NodeInfo, Record, Report, StackDump
+
+
+class StopReason(str, Enum):
+    FAULT = "fault"
+    """The cause is known, so the workers are stopped at once."""
+    PEER = "peer"
+    """A rank has lost a peer, which gets a moment to tell why."""
+    TIMEOUT = "timeout"
+    HANG = "hang"
+    RESIZE = "resize"
+    """A node leaves or comes, so the workers get the grace period to save."""
+
+
+class Message(Record):
+    def encode(self) -> bytes:
+        return json.dumps([type(self).__name__, self.to_dict()]).encode() + b"\n"
+
+    @staticmethod
+    def decode(line: bytes) -> Message:
+        name, fields = json.loads(line)
+        return {kind.__name__: kind for kind in Message.__subclasses__()}[name].from_dict(fields)
+
+
+@dataclass(frozen=True)
+class Welcome(Message):
+    """The controller speaks first, since another job's pod may have its old address."""
+
+    digest: str
+
+    @classmethod
+    def of(cls, controller: str) -> Welcome:
+        return cls(hashlib.sha256(controller.encode()).hexdigest())
+
+
+@dataclass(frozen=True)
+class Hello(Message):
+    controller: str
+    """Its id, which only those know who can read the job state."""
+    agent: str
+    node: NodeInfo
+    has_run: bool = False
+    """Whether this process has been in a round."""
+
+
+@dataclass(frozen=True)
+class Status(Message):
+    """An agent's heartbeat. It is also sent at once when anything but the activity changes."""
+
+    ready: bool = False
+    """Whether the node could start its workers at once."""
+    startup_failure: Failure | None = None
+    """Why it never will."""
+    leaving: bool = False
+    running: bool = False
+    activity: Activity = field(default_factory=Activity)
+
+
+@dataclass(frozen=True)
+class Heartbeat(Message):
+    """The controller's answer to each status."""
+
+    waiting_for: str = ""
+
+
+@dataclass(frozen=True)
+class StartRound(Message):
+    number: int
+    nodes: int
+    node_rank: int
+    ranks: int
+    first_rank: int
+    round_id: str
+    store_port: int
+
+
+@dataclass(frozen=True)
+class StopRound(Message):
+    """An agent asks for it, and the controller passes each reason on to all. That orders them with no clock."""
+
+    reason: StopReason
+
+
+@dataclass(frozen=True)
+class RoundEnded(Message):
+    report: Report
+
+
+@dataclass(frozen=True)
+class DumpStacks(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class Stacks(Message):
+    dumps: list[StackDump]

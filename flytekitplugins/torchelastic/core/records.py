@@ -1,0 +1,186 @@
+"""The facts of a job as plain data. They cross processes and nodes as JSON."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import TypeVar
+
+from mashumaro import DataClassDictMixin
+from mashumaro.config import BaseConfig
+
+_R = TypeVar("_R", bound="Record")
+
+
+class Record(DataClassDictMixin):
+    class Config(BaseConfig):
+        lazy_compilation = True
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict())
+
+    @classmethod
+    def from_json(cls: type[_R], text: str | bytes) -> _R:
+        return cls.from_dict(json.loads(text))
+
+
+class Kind(str, Enum):
+    """Why a rank, or a whole round, ended badly."""
+
+    EXCEPTION = "exception"
+    RECOVERABLE = "recoverable"
+    EXIT = "exit"
+    SIGNAL = "signal"
+    HARDWARE = "hardware"
+    TIMEOUT = "timeout"
+    PEER = "peer"
+    HANG = "hang"
+    RETURNED_EARLY = "returned early"
+    NODE_LOST = "node lost"
+    PREEMPTED = "preempted"
+    BAD_NODE = "bad node"
+    BAD_SETUP = "bad setup"
+    ABSENT = "nodes absent"
+
+
+@dataclass
+class Failure(Record):
+    kind: Kind
+    summary: str
+    rank: int | None = None
+    node: str = ""
+    detail: str = ""
+    hints: list[str] = field(default_factory=list)
+    code: str | None = None
+    exit_code: int = 1
+    time: float = 0.0
+    """For display and for the order within one node. Clocks of different nodes are never compared."""
+
+
+@dataclass
+class Pending(Record):
+    """A collective that a rank has entered and not left."""
+
+    group: str
+    operation: str
+    number: int
+    timeout: float
+    ranks: list[int] | None = None
+    """The group's members, or None for all ranks."""
+
+
+@dataclass
+class Sample(Record):
+    """What a worker last said of itself."""
+
+    entered: dict[str, int] = field(default_factory=dict)
+    completed: int | None = None
+    pending: list[Pending] = field(default_factory=list)
+    in_group: bool = False
+    waiting_since: float | None = None
+    stack: list[str] = field(default_factory=list)
+    changed_at: float = 0.0
+    taken_at: float = 0.0
+
+
+@dataclass
+class StackDump(Record):
+    """Where a rank is, and what it does there."""
+
+    rank: int
+    node: str
+    state: str
+    waiting: bool
+    stack: list[str]
+    entered: int | None = None
+    """Collectives entered in the default group, where torch cannot say whether the rank waits."""
+
+
+@dataclass
+class Activity(Record):
+    """One node's collectives, in durations so that no clock is compared."""
+
+    started: bool = False
+    quiet_for: float | None = None
+    waited_for: float = 0.0
+    stuck_in: list[Pending] = field(default_factory=list)
+    returned: dict[int, dict[str, int]] = field(default_factory=dict)
+    lingering: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Check(Record):
+    name: str
+    status: str
+    """One of "ok", "warn" and "fail"."""
+    detail: str
+
+
+@dataclass
+class NodeInfo(Record):
+    name: str
+    workers: int
+    versions: dict[str, str] = field(default_factory=dict)
+    checks: list[Check] = field(default_factory=list)
+
+    @property
+    def failed(self) -> list[Check]:
+        return [check for check in self.checks if check.status == "fail"]
+
+
+class Loss(str, Enum):
+    """How a node left a round."""
+
+    PREEMPTED = "preempted"
+    DIED = "died"
+    SILENT = "silent"
+
+
+@dataclass(frozen=True)
+class Report(Record):
+    """How a round ended on one node. Nothing counts that a worker did after it was told to stop."""
+
+    loss: Loss | None = None
+    returned: list[int] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    stack_dumps: list[StackDump] = field(default_factory=list)
+    activity: Activity = field(default_factory=Activity)
+
+
+@dataclass(frozen=True)
+class Round(Record):
+    number: int
+    nodes: int
+    ranks: int
+    started: float
+    ended: float | None = None
+    failure: Failure | None = None
+    spends_restart: bool = False
+    succeeded: bool = False
+    victims: list[int] = field(default_factory=list)
+    """The ranks that failed too, after the cause."""
+    evidence: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class History(Record):
+    rounds: list[Round] = field(default_factory=list)
+    """Of a long job, only the first few and the latest."""
+    restarts: int = 0
+    startup_failure: Failure | None = None
+    """What kept the next round from starting."""
+
+    @property
+    def last_round(self) -> int:
+        return self.rounds[-1].number if self.rounds else 0
+
+    @property
+    def succeeded(self) -> bool:
+        return bool(self.rounds) and self.rounds[-1].succeeded
+
+    @property
+    def cause(self) -> Failure:
+        failure = self.startup_failure or self.rounds[-1].failure
+        assert failure is not None
+        return failure

@@ -1,0 +1,33 @@
+"""The settings in force for one run: the config, as the place where it runs amends it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+IMPORT_PATIENCE = 900
+
+
+@dataclass(frozen=True)
+class Settings:
+    min_nodes: int
+    max_nodes: int
+    max_restarts: int
+    join_timeout: float
+    last_call_timeout: float
+    read_timeout: float
+    keep_alive_interval: float
+    keep_alive_max_attempt: int
+    hang_timeout: float | None = None
+    grace: float = 30
+    in_pod: bool = False
+    endpoint: tuple[str, int] | None = None
+    """Worker 0's name and port in a PyTorchJob. Without one, every node is in this process."""
+
+    @property
+    def lease(self) -> float:
+        """How long a node may be silent and still count as there."""
+        return self.keep_alive_interval * self.keep_alive_max_attempt
+
+    @property
+    def heartbeat_interval(self) -> float:
+        return min(1.0, self.keep_alive_interval / 5)

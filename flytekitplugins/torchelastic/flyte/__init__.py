@@ -1,0 +1,1 @@
+"""The only code that sees a task or a `FlyteContext`."""

@@ -1,0 +1,120 @@
+"""The job's page in Flyte's deck. It loads nothing, and every text in it goes through `_text`."""
+
+from __future__ import annotations
+
+import dataclasses
+import html
+import itertools
+from collections.abc import Iterable, Sequence
+
+from ..config import Elastic
+from ..controller.state import State
+from ..core.records import History, Round
+from ..core.settings import Settings
+from ..core.text import natural, redact
+from ..diagnosis import failure
+
+_STYLE = """
+.elastic { font: 14px/1.5 system-ui, sans-serif; color: #1f2328; width: min(960px, 92vw); text-align: left }
+.elastic h2 { font-size: 20px; margin: 0 } .elastic h3 { font-size: 15px; margin: 24px 0 6px }
+.elastic table { border-collapse: collapse; width: 100% }
+.elastic th, .elastic td { border-bottom: 1px solid #d8dee4; padding: 4px 12px 4px 0; text-align: left;
+  vertical-align: top; overflow-wrap: break-word; max-width: 560px }
+.elastic pre { background: #f6f8fa; padding: 12px; white-space: pre-wrap; overflow-wrap: anywhere; font-size: 12px }
+"""
+_COLOURS = {"succeeded": "#1a7f37", "failed": "#cf222e", "resized": "#0969da", "no workers": "#afb8c1"}
+_WIDTH = 960
+_MOST_ROWS = 200
+
+
+def _text(value: object) -> str:
+    return html.escape(redact(str(value)))
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    head = "".join(f"<th>{heading}</th>" for heading in headings)
+    body = "".join("<tr>" + "".join(f"<td>{_text(cell)}</td>" for cell in row) + "</tr>" for row in rows)
+    return f"<table><tr>{head}</tr>{body}</table>"
+
+
+def _result(round_: Round) -> str:
+    return "succeeded" if round_.succeeded else "failed" if round_.failure else "resized"
+
+
+def _end(round_: Round) -> float:
+    return max(round_.ended or 0, round_.started)
+
+
+def _gaps(rounds: Sequence[Round]) -> list[float]:
+    """For each round, the time from the first sign of its end to the start of the next."""
+    pairs = itertools.pairwise(rounds)
+    return [max(0.0, following.started - _end(round_)) for round_, following in pairs] + [0.0]
+
+
+def _timeline(rounds: Sequence[Round]) -> str:
+    start = rounds[0].started
+    total = max(_end(rounds[-1]) - start, 1e-3)
+    shapes = [f'<rect x="0" y="10" width="{_WIDTH}" height="12" fill="{_COLOURS["no workers"]}"/>']
+    for round_ in rounds:
+        left, width = (round_.started - start) / total * _WIDTH, (_end(round_) - round_.started) / total * _WIDTH
+        shapes.append(
+            f'<rect x="{left:.1f}" width="{max(width - 1, 1):.1f}" height="32" fill="{_COLOURS[_result(round_)]}">'
+            f"<title>{_text(failure.headline(round_))}</title></rect>"
+        )
+        if width > 24:
+            shapes.append(f'<text x="{left + 6:.1f}" y="21" fill="#fff">{round_.number}</text>')
+    shapes.append(f'<text y="50">0 s</text><text x="{_WIDTH}" y="50" text-anchor="end">{total:.1f} s</text>')
+    for place, (name, colour) in enumerate(_COLOURS.items()):
+        left = 260 + 115 * place
+        shapes.append(f'<rect x="{left}" y="40" width="11" height="11" fill="{colour}"/>')
+        shapes.append(f'<text x="{left + 16}" y="50">{name}</text>')
+    return f'<svg viewBox="0 0 {_WIDTH} 56" role="img" aria-label="Timeline of rounds">{"".join(shapes)}</svg>'
+
+
+def _rounds(history: History) -> str:
+    rounds, gaps = history.rounds, _gaps(history.rounds)
+    rows = [
+        (
+            each.number,
+            each.nodes,
+            each.ranks,
+            f"{_end(each) - each.started:.1f} s",
+            f"{gap:.2f} s",
+            failure.headline(each),
+        )
+        for each, gap in zip(rounds, gaps, strict=True)
+    ]
+    return (
+        f"<h3>Rounds</h3>{_timeline(rounds)}<p>Time lost between rounds: {sum(gaps):.2f} s, "
+        "and the work that each had done since its last checkpoint.</p>"
+        + _table(["Round", "Nodes", "Ranks", "Ran for", "Pause before the next", "End"], rows[-_MOST_ROWS:])
+    )
+
+
+def _nodes(state: State) -> str:
+    rows = []
+    for node in sorted(state.nodes.values(), key=lambda node: natural(node.name)):
+        versions = ", ".join(f"{name} {version}" for name, version in node.versions.items())
+        rows.append((node.name, "workers", "", f"{node.workers}; {versions}" if versions else node.workers))
+        rows += [("", check.name, check.status, check.detail) for check in node.checks]
+    rows += [("all", "versions", "warn", line) for line in state.differences]
+    return "<h3>Nodes</h3>" + _table(["Node", "Check", "Status", "Finding"], rows)
+
+
+def _settings(config: Elastic, in_force: Settings) -> str:
+    # A subclass's own fields could hold anything.
+    settings = {field.name: getattr(config, field.name) for field in dataclasses.fields(Elastic)}
+    settings |= {key: getattr(in_force, key, value) for key, value in settings.pop("rdzv_configs").items()}
+    return "<h3>Settings</h3>" + _table(["Setting", "Value"], ((name, repr(value)) for name, value in settings.items()))
+
+
+def render(config: Elastic, state: State) -> str:
+    history, succeeded = state.history, state.history.succeeded
+    parts = [
+        f"<h2>{'Succeeded' if succeeded else 'Failed'} after {history.last_round} round(s)</h2>",
+        "" if succeeded else f"<h3>Failure</h3><pre>{_text(failure.message(history, config.max_restarts))}</pre>",
+        _rounds(history) if history.rounds else "",
+        _nodes(state),
+        _settings(config, state.settings),
+    ]
+    return f'<style>{_STYLE}</style><div class="elastic">{"".join(parts)}</div>'

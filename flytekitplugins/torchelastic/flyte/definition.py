@@ -1,0 +1,46 @@
+"""What a task's decorator says, as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from flytekit import PodTemplate, Secret
+
+from ..config import Elastic
+from ..spec import pod
+
+
+@dataclass(frozen=True)
+class Definition:
+    name: str
+    function: Callable
+    config: Elastic
+    explicit_template: PodTemplate | None
+    shared_memory: bool | str | None
+    resources: Any
+    environment: dict[str, str]
+    secrets: list[Secret]
+    has_outputs: bool
+    enable_deck: bool
+
+    @property
+    def shm_memory_limit(self) -> str | None:
+        """The size asked for shared memory, where it is held in memory and has one."""
+        if self.shared_memory:
+            return self.shared_memory if isinstance(self.shared_memory, str) else None
+        if self.explicit_template is None:
+            limit = self.config.dshm_size_limit
+            return str(limit) if limit and self.config.dshm_medium == "Memory" else None
+        volume = pod.empty_dir_at(self.explicit_template, self.config.dshm_mount_path)
+        return volume.size_limit if volume and volume.medium == "Memory" else None
+
+    @property
+    def requested_gpus(self) -> int:
+        gpus = str(self.resources.limits.gpu or self.resources.requests.gpu)
+        return int(gpus) if gpus.isdigit() else 0
+
+    @property
+    def grace(self) -> float | None:
+        return getattr(getattr(self.explicit_template, "pod_spec", None), "termination_grace_period_seconds", None)

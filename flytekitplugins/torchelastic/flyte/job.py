@@ -1,0 +1,105 @@
+"""Runs this process's node on real sockets and blobs. Its event loop has a thread, as flytekit needs the main one."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import signal
+import threading
+import time
+import uuid
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from typing import Any
+
+from flytekit import FlyteContext
+
+from ..agent.agent import Agent, Launcher
+from ..checkpoint.manager import CheckpointManager
+from ..controller.job_state import JobStore
+from ..controller.services import Services
+from ..controller.state import State
+from ..core.blobs import Blobs, ThreadedBlobs
+from ..core.concurrency import Shutdown
+from ..core.log import log
+from ..core.network import Tcp
+from ..core.records import NodeInfo
+from ..core.settings import Settings
+from ..core.text import redact
+from ..node import Leaving, Node
+from . import _flytekit
+from .settings import own_hosts
+
+# flytekit turns any `Exception` into an error file and exit code 0. Only `SystemExit` gets past it.
+TERMINATED = 128 + signal.SIGTERM
+
+
+def checkpoint_prefix(ctx: FlyteContext, otherwise: object) -> str:
+    return _flytekit.checkpoint_paths(ctx.user_space_params)[0] or f"{otherwise}/_elastic/checkpoints"
+
+
+class Job:
+    def __init__(
+        self, ctx: FlyteContext, settings: Settings, nodes: Sequence[tuple[NodeInfo, Launcher]], checkpoints: str
+    ) -> None:
+        blobs, params, is_alone = Blobs(ctx.file_access), ctx.user_space_params, settings.endpoint is None
+        outputs = params.output_metadata_prefix if settings.in_pod else None
+        previous = _flytekit.checkpoint_paths(params)[1]
+        self._is_alone, self._shutdown, self._interrupted = is_alone, Shutdown(), False
+        self._node = Node(
+            settings,
+            [Agent(uuid.uuid4().hex, node, launcher, settings, time, self._shutdown) for node, launcher in nodes],
+            own_hosts(settings),
+            JobStore() if is_alone else JobStore(ThreadedBlobs(blobs), outputs or ""),
+            lambda: Services(CheckpointManager(blobs, checkpoints, previous, outputs), is_alone),
+            Tcp(is_alone),
+            time,
+            self._shutdown,
+        )
+        self._loop = asyncio.SelectorEventLoop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="elastic-node", daemon=True)
+        self._thread.start()
+
+    def run(self) -> State | None:
+        return self._call(self._node.run())
+
+    def store(self, files: Mapping[str, bytes]) -> bool:
+        return self._call(self._node.store(files))
+
+    def close(self) -> None:
+        try:
+            asyncio.run_coroutine_threadsafe(self._node.close(), self._loop).result()
+        finally:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    def _call(self, coroutine: Coroutine) -> Any:
+        # In a notebook or at a terminal. A handler of the user's own stays.
+        interrupts = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        with _handling([signal.SIGTERM] + [signal.SIGINT] * interrupts, self._request_shutdown):
+            try:
+                return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+            except Leaving:
+                raise KeyboardInterrupt if self._interrupted else SystemExit(TERMINATED) from None
+            except Exception as error:
+                if self._is_alone:
+                    raise
+                log.error("This pod cannot go on, and exits: %s", redact(f"{type(error).__name__}: {error}"))
+                raise SystemExit(1) from None
+
+    def _request_shutdown(self, number: int, _frame: object) -> None:
+        self._interrupted |= number == signal.SIGINT
+        self._shutdown.is_urgent |= number == signal.SIGINT
+        self._shutdown.is_requested = True
+        self._loop.call_soon_threadsafe(self._shutdown.notify)
+
+
+@contextlib.contextmanager
+def _handling(numbers: list[signal.Signals], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handler) for number in numbers if is_main}
+    try:
+        yield
+    finally:
+        for number, each in previous.items():
+            signal.signal(number, signal.SIG_DFL if each is None else each)

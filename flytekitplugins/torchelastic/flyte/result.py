@@ -1,0 +1,115 @@
+"""The rule that no pod exits 0, or writes an error, unless that is the job's one result.
+
+The training operator calls a job Succeeded when any pod exits 0, and `pyflyte-execute` exits 0 after any error. However
+flytekit enters a task, and wherever that fails, it ends by uploading one folder. The guard stands before that upload.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+from flyteidl.core.errors_pb2 import ContainerError, ErrorDocument
+from flytekit import FlyteContext
+
+from ..agent.launcher import FailedLauncher
+from ..config import Elastic
+from ..core import text
+from ..core.records import Failure, History, Kind, NodeInfo
+from ..diagnosis import failure
+from ..errors import ElasticError, JoinTimeoutError, RetryableError, WorkerError, WorkerLostError
+from .job import TERMINATED, Job, checkpoint_prefix
+from .settings import in_job, in_pod, make_settings, node_name
+
+
+def error_of(history: History, max_restarts: int) -> ElasticError:
+    cause = history.cause
+    kind = {
+        Kind.EXCEPTION: WorkerError,
+        Kind.EXIT: WorkerError,
+        Kind.RECOVERABLE: RetryableError,
+        Kind.BAD_SETUP: ElasticError,
+        Kind.BAD_NODE: RetryableError,
+        Kind.ABSENT: JoinTimeoutError,
+    }.get(cause.kind, WorkerLostError)
+    return kind(
+        failure.message(history, max_restarts), cause.time or None, cause.code, cause.rank or 0, cause.exit_code
+    )
+
+
+class ResultGuard:
+    """Takes the place of `put_data` on the pod's `FileAccessProvider`, which is also where it is found again."""
+
+    def __init__(self, ctx: FlyteContext, config: Elastic) -> None:
+        self._ctx, self._config, self._put_data = ctx, config, ctx.file_access.put_data
+        self._job: Job | None = None
+        self.error: ElasticError | None = None
+
+    @classmethod
+    def of(cls, ctx: FlyteContext, config: Elastic) -> ResultGuard | None:
+        if not in_pod(ctx):
+            return None
+        if threading.current_thread() is threading.main_thread():
+            # Process 1 of a container ignores a signal that has no handler, and the user's own might exit 0.
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(TERMINATED))
+        if not isinstance(ctx.file_access.put_data, cls):
+            ctx.file_access.put_data = cls(ctx, config)
+        return ctx.file_access.put_data
+
+    def __reduce__(self) -> tuple:
+        """A lazy input takes the provider along to the workers, which get its plain method."""
+        return getattr, (self._ctx.file_access, "put_data")
+
+    def keep(self, job: Job) -> None:
+        """The controller goes on answering while flytekit converts and uploads the outputs."""
+        self._job = job
+        atexit.register(job.close)
+
+    def __call__(self, local_path: Any, *args: Any, **kwargs: Any) -> Any:
+        if str(local_path) == self._ctx.execution_state.engine_dir:
+            folder = Path(local_path)
+            error_file = next(folder.glob("error*.pb"), None)
+            if in_job(self._config, self._ctx) and self._job is None:
+                self._report_startup_failure(error_file)
+            if error_file and self.error:
+                _write_error(error_file, self.error)
+            if self._job:
+                files = (each for each in folder.rglob("*") if each.is_file())
+                if not self._job.store({each.relative_to(folder).as_posix(): each.read_bytes() for each in files}):
+                    # flytekit would go on to upload this pod's deck.
+                    raise SystemExit(0)
+                return None
+        return self._put_data(local_path, *args, **kwargs)
+
+    def _report_startup_failure(self, error_file: Path | None) -> None:
+        """The import or the inputs have failed. Whether that ends the job is for the controller to say."""
+        assert error_file
+        ctx, error = self._ctx, ErrorDocument.FromString(error_file.read_bytes()).error
+        settings = make_settings(self._config, ctx, os.environ)
+        name, (trace, _, message) = node_name(settings), text.redact(error.message).rpartition("\nMessage:\n")
+        problem = Failure(
+            Kind.BAD_NODE if error.kind == ContainerError.RECOVERABLE else Kind.BAD_SETUP,
+            text.clip([f"{name}: {' '.join(message.split())}"], 1)[0],
+            node=name,
+            detail="\n".join(text.clip([line[4:] for line in trace.splitlines()[2:] if line], 20, head=1)),
+        )
+        checkpoints = checkpoint_prefix(ctx, ctx.user_space_params.output_metadata_prefix)
+        self.keep(job := Job(ctx, settings, [(NodeInfo(name, 0), FailedLauncher(problem))], checkpoints))
+        if (state := job.run()) is None:
+            raise SystemExit(0)
+        if state.history.cause != problem:
+            self.error = error_of(state.history, settings.max_restarts)
+
+
+def _write_error(file: Path, error: ElasticError) -> None:
+    """flytekit's own wording opens with our frames, and has the message twice."""
+    document = ErrorDocument.FromString(file.read_bytes())
+    document.error.message, document.error.code = str(error), error.error_code
+    is_retryable = isinstance(error, RetryableError)
+    document.error.kind = ContainerError.RECOVERABLE if is_retryable else ContainerError.NON_RECOVERABLE
+    file.write_bytes(document.SerializeToString())

@@ -1,0 +1,203 @@
+"""From a task's inputs to rank 0's return value, or to the job's one error."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import gc
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, cast
+
+from flytekit import Deck, FlyteContext, FlyteContextManager
+from flytekit.deck.deck import TimeLineDeck
+from flytekit.extend import IgnoreOutputs
+
+from ..agent import preflight
+from ..agent.fork_server import ForkServer
+from ..agent.launcher import ProcessLauncher
+from ..controller.state import State
+from ..core.log import log
+from ..core.records import Check, Failure, Kind, NodeInfo
+from ..core.settings import Settings
+from ..diagnosis import gpus
+from ..diagnosis.hints import Advisor
+from ..errors import ElasticError, RetryableError
+from ..worker import serialization
+from ..worker.main import Invocation, Setup
+from . import _flytekit, deck
+from .context import TaskContext
+from .definition import Definition
+from .environment import share_machine, task_environment
+from .job import Job, checkpoint_prefix
+from .result import ResultGuard, error_of
+from .settings import in_pod, make_settings, node_name
+
+
+def run(task: Definition, inputs: dict[str, Any]) -> Any:
+    ctx = FlyteContextManager.current_context()
+    guard = ResultGuard.of(ctx, task.config)
+    try:
+        return _run(task, inputs, ctx, guard)
+    except ElasticError as error:
+        if guard:
+            guard.error = error
+        raise
+
+
+def _run(task: Definition, inputs: dict[str, Any], ctx: FlyteContext, guard: ResultGuard | None) -> Any:
+    environment = task_environment(task, in_pod(ctx))
+    settings = make_settings(task.config, ctx, environment, task.grace)
+    if settings.in_pod and task.config.nnodes != 1 and not settings.endpoint:
+        raise ElasticError(
+            f"nnodes={task.config.nnodes!r} needs a PyTorchJob, but this pod is not part of one: PET_RDZV_ENDPOINT is "
+            "not set. The cluster needs the Kubeflow training operator, and the Flyte backend needs its pytorch plugin "
+            "turned on for the task type 'pytorch'."
+        )
+    folder = Path(tempfile.mkdtemp(prefix="elastic-", dir=ctx.file_access.local_sandbox_dir))
+    checkpoints = checkpoint_prefix(ctx, ctx.user_space_params.output_metadata_prefix if settings.in_pod else folder)
+    (folder / "downloads").mkdir()
+    context = TaskContext.of(ctx, checkpoints, folder / "downloads", task.secrets)
+    with contextlib.ExitStack() as stack:
+        launchers = _launchers(task, Invocation(task.function, inputs), settings, environment, context, folder, stack)
+        job = Job(ctx, settings, [(each.node, each) for each in launchers], checkpoints)
+        if guard and settings.endpoint:
+            guard.keep(job)
+        else:
+            stack.callback(job.close)
+        try:
+            state = job.run()
+        except OSError as error:
+            raise RetryableError(f"The node {launchers[0].node.name} cannot go on: {error}") from error
+    if settings.in_pod:
+        # The process ends soon, and would spend most of a second collecting torch's objects first.
+        gc.freeze()
+    if state is None:
+        raise IgnoreOutputs("Another pod has stored the job's result.")
+    try:
+        return _conclude(task, ctx, state, [each.folder for each in launchers])
+    except IgnoreOutputs:
+        if settings.endpoint:
+            job.store({})
+        raise
+
+
+def _launchers(
+    task: Definition,
+    call: Invocation,
+    settings: Settings,
+    environment: dict[str, str],
+    context: TaskContext,
+    folder: Path,
+    stack: contextlib.ExitStack,
+) -> list[ProcessLauncher]:
+    config, method, is_alone = task.config, _start_method(task.config.start_method), not settings.endpoint
+    shares = share_machine(environment, config.nproc_per_node, settings.min_nodes if is_alone else 1, is_alone)
+    root = serialization.import_root(call.function.__module__)
+    path = [root, *sys.path] if root and root not in sys.path else list(sys.path)
+    # The servers come first: they import torch while this process does, and a fork finds no agent's threads.
+    servers = [
+        stack.enter_context(contextlib.closing(ForkServer(method, config.preload, variables, path, call)))
+        for _, variables in shares
+    ]
+    script, call_file = serialization.guarded_script(call.function), folder / "call"
+    stack.callback(call_file.unlink, missing_ok=True)
+    if method != "fork":
+        _write_call(call, call_file, script is not None)
+    launchers = []
+    for index, ((workers, variables), server) in enumerate(zip(shares, servers, strict=True)):
+        node = NodeInfo(node_name(settings, index), workers or 1)
+        if not workers:
+            shortage = (
+                f"nproc_per_node='gpu' needs a GPU for each of {len(shares)} node(s) on this machine, which shows "
+                f"{len(gpus.visible(variables))}. Request GPUs with Resources(gpu=...), or use nproc_per_node='auto'."
+            )
+            node.checks.append(Check("gpus", "fail", shortage))
+        if config.preflight:
+            preflight.examine(node, variables, _requirements(task, settings.in_pod))
+        if index:
+            # As in a pod of its own.
+            context = dataclasses.replace(context, working_directory=tempfile.mkdtemp(dir=folder))
+        timeout = cast("float | None", config.collective_timeout)
+        setup = Setup(context, call_file, script, list(sys.argv), timeout, task.has_outputs)
+        # The stock plugin's default was 5 s, which configs that were copied from it would only wait out.
+        interval, run_id = min(cast(float, config.monitor_interval), 1.0), context.execution_id.name or "local"
+        files, advisor = folder / f"node-{index}", Advisor(config)
+        launchers.append(ProcessLauncher(node, server, setup, files, advisor, run_id, config.max_restarts, interval))
+    return launchers
+
+
+def _requirements(task: Definition, in_pod: bool) -> preflight.Requirements:
+    config, by_gpu = task.config, task.config.nproc_per_node == "gpu"
+    if not in_pod:
+        return preflight.Requirements(needs_gpus=by_gpu)
+    shm = task.shm_memory_limit or config.dshm_size_limit
+    return preflight.Requirements(config.dshm_mount_path, str(shm) if shm else None, by_gpu or task.requested_gpus > 0)
+
+
+def _start_method(wanted: str) -> str:
+    if wanted == "forkserver" and sys.platform != "linux":
+        # macOS's own libraries are not safe to use after a fork.
+        return "spawn"
+    if wanted == "fork" and gpus.cuda_is_touched():
+        log.warning("This process has initialised CUDA, which a fork cannot use. Using 'forkserver' instead.")
+        return "forkserver"
+    return wanted
+
+
+def _write_call(call: Invocation, file: Path, main_is_imported: bool) -> None:
+    try:
+        serialization.dump(call, file, main_is_imported)
+    except Exception as error:
+        raise ElasticError(
+            f"The task's function or inputs cannot be sent to the workers: {error}. Define the task at the top level "
+            "of a module and give it inputs that can be pickled, or use start_method='fork'."
+        ) from error
+
+
+def _conclude(task: Definition, ctx: FlyteContext, state: State, folders: list[Path]) -> Any:
+    params, files, history, is_local = ctx.user_space_params, folders[0], state.history, not state.settings.in_pod
+    with contextlib.suppress(Exception):
+        params.decks.extend(
+            each for each in serialization.load(files / "0.decks") if not isinstance(each, TimeLineDeck)
+        )
+    if task.enable_deck:
+        Deck("Elastic", deck.render(task.config, state))
+    if not history.succeeded:
+        if task.enable_deck and is_local:
+            # flytekit writes a local deck only on success.
+            _flytekit.write_deck(task.name, params)
+        cause = _users_exception(history.cause, folders) if is_local else None
+        for each in folders:
+            shutil.rmtree(each, ignore_errors=True)
+        raise error_of(history, task.config.max_restarts) from cause
+    if (files / "0.ignored").exists():
+        raise IgnoreOutputs("Rank 0 raised IgnoreOutputs.")
+    return _result(ctx, files / "0.result") if task.has_outputs else None
+
+
+def _result(ctx: FlyteContext, file: Path) -> Any:
+    try:
+        value, metadata = serialization.load(file)
+    except Exception as error:
+        raise ElasticError(f"The task's return value cannot be sent from rank 0 to Flyte: {error!r}") from error
+    finally:
+        file.unlink()
+    if ctx.output_metadata_tracker is not None:
+        for output, found in metadata:
+            ctx.output_metadata_tracker.add(output, found)
+    return value
+
+
+def _users_exception(cause: Failure, folders: list[Path]) -> BaseException | None:
+    if cause.rank is None or cause.kind is Kind.EXIT:
+        return None
+    for folder in folders:
+        if (file := folder / f"{cause.rank}.exception").exists():
+            try:
+                return serialization.load(file)
+            except Exception:
+                return RuntimeError(cause.summary)
+    return None

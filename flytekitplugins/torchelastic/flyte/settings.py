@@ -1,0 +1,85 @@
+"""Where this process runs, by what Flyte and the training operator tell it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import socket
+from collections.abc import Mapping
+from typing import cast
+from urllib.parse import urlsplit
+
+import psutil
+from flytekit import FlyteContext
+from flytekit.core.context_manager import ExecutionState
+
+from ..config import Elastic
+from ..core.network import LOOPBACK
+from ..core.settings import Settings
+from ..spec import values
+
+_TORCH_PORT = 29400
+
+
+def in_pod(ctx: FlyteContext) -> bool:
+    return ctx.execution_state is not None and ctx.execution_state.mode == ExecutionState.Mode.TASK_EXECUTION
+
+
+def _endpoint() -> tuple[str, int] | None:
+    parts = urlsplit("//" + os.environ.get("PET_RDZV_ENDPOINT", "").strip())
+    return (parts.hostname, parts.port or _TORCH_PORT) if parts.hostname else None
+
+
+def in_job(config: Elastic, ctx: FlyteContext) -> bool:
+    """Whether this process is one pod of several."""
+    several = config.nnodes != 1 or os.environ.get("PET_NNODES", "1") not in ("1", "1:1")
+    return in_pod(ctx) and several and _endpoint() is not None
+
+
+def make_settings(
+    config: Elastic, ctx: FlyteContext, environment: Mapping[str, str], grace: float | None = None
+) -> Settings:
+    is_job = in_job(config, ctx)
+    low, high = values.node_range(
+        "PET_NNODES", os.environ.get("PET_NNODES", config.nnodes) if is_job else config.nnodes
+    )
+    timeouts = config.rdzv_configs | values.rendezvous_text("PET_RDZV_CONF", environment.get("PET_RDZV_CONF", ""))
+    return Settings(
+        min_nodes=low,
+        max_nodes=high if is_job else low,
+        max_restarts=config.max_restarts,
+        hang_timeout=cast("float | None", config.hang_timeout),
+        grace=Settings.grace if grace is None else grace,
+        in_pod=in_pod(ctx),
+        endpoint=_endpoint() if is_job else None,
+        **{key: timeouts[key] for key in values.RENDEZVOUS_DEFAULTS},
+    )
+
+
+def pod_name() -> str | None:
+    """This pod's name, `<job>-worker-<n>`, if it can be told. On the host's network, the host name is not it."""
+    given = os.environ.get("FLYTE_INTERNAL_WORKER_NAME") or os.environ.get("_F_WN") or ""
+    if re.search(r"-worker-\d+$", given):
+        return given
+    own, first = socket.gethostname().split(".")[0], (_endpoint() or [""])[0].split(".")[0]
+    return own if first.endswith("-worker-0") and re.fullmatch(re.escape(first[:-1]) + r"\d+", own) else None
+
+
+def node_name(settings: Settings, index: int = 0) -> str:
+    if settings.endpoint:
+        return pod_name() or f"{socket.gethostname()}-{os.getpid()}"
+    return socket.gethostname() if settings.min_nodes == 1 else f"{socket.gethostname()}-node-{index}"
+
+
+def own_hosts(settings: Settings) -> list[str]:
+    """Kubernetes puts a pod's own address in its /etc/hosts, and the operator gives its name a service."""
+    if not settings.endpoint:
+        return [LOOPBACK]
+    hosts = []
+    with contextlib.suppress(OSError):
+        hosts.append(str(socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM)[0][4][0]))
+    if name := pod_name():
+        return [*hosts, name]
+    addresses = (each for interface in psutil.net_if_addrs().values() for each in interface)
+    return hosts + [each.address for each in addresses if each.family == socket.AF_INET and each.address != LOOPBACK]

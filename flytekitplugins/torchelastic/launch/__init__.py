@@ -1,1 +1,0 @@
-"""Running a task: its nodes, rounds and workers. docs/architecture.md follows one from start to verdict."""

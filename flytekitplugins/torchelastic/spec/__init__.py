@@ -1,0 +1,1 @@
+"""What is registered with Flyte. Nothing here imports torch."""

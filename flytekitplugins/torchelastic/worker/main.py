@@ -1,0 +1,227 @@
+"""One rank: it runs the user's function, and leaves its result or its failure in files for the agent."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import faulthandler
+import gc
+import io
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn, Protocol
+
+from flytekit.extend import IgnoreOutputs
+from flytekit.interfaces.random import random as flyte_random
+
+from ..core import _torch
+from ..core.records import Failure, Kind, Record, Sample
+from ..core.text import redact
+from ..diagnosis import exceptions
+from ..errors import ConfigWarning
+from . import serialization
+from .probe import Probe
+
+# Frameworks use SIGUSR1 and SIGUSR2.
+STACK_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGPROF
+
+
+class Context(Protocol):
+    """What the user's function sees of Flyte."""
+
+    def enter(self, round_id: str, rank: int, round_folder: Path) -> None: ...
+    def secret_values(self) -> list[str]: ...
+    def decks(self) -> list[Any]: ...
+    def output_metadata(self, output: Any) -> Any: ...
+
+
+class Invocation(NamedTuple):
+    function: Callable
+    inputs: dict[str, Any]
+
+
+@dataclass
+class Outcome(Record):
+    failure: Failure | None = None
+    sample: Sample | None = None
+
+
+@dataclass
+class Setup:
+    """What is the same for all of a node's workers in all rounds."""
+
+    context: Context
+    call_file: Path
+    script: str | None
+    argv: list[str]
+    collective_timeout: float | None
+    has_outputs: bool
+
+
+@dataclass
+class Assignment:
+    setup: Setup
+    rank: int
+    round_id: str
+    folder: Path
+    environment: dict[str, str]
+
+    @property
+    def is_first_round(self) -> bool:
+        return self.environment["TORCHELASTIC_RESTART_COUNT"] == "0"
+
+    def file(self, kind: str) -> Path:
+        return self.folder / f"{self.rank}.{kind}"
+
+    def write(self, kind: str, record: Record) -> None:
+        draft = self.file(f"{kind}.draft")
+        draft.write_text(record.to_json())
+        draft.replace(self.file(kind))
+
+    @staticmethod
+    def load(path: str) -> Assignment:
+        return serialization.load(Path(path))
+
+
+def main(assignment_file: str, inherited: Invocation | None = None) -> NoReturn:
+    job, pid = Assignment.load(assignment_file), os.getpid()
+    _prepare_process(job, inherited is not None)
+    job.setup.context.enter(job.round_id, job.rank, job.folder)
+    probe = Probe(lambda sample: job.write("sample", sample), speaks=job.rank == 0 and job.is_first_round)
+    failure = None
+    try:
+        _run(job, inherited, probe)
+    except BaseException as error:
+        if os.getpid() == pid:
+            failure = _record(job, error)
+    if os.getpid() != pid:
+        # The user's code has forked, and this copy of it is not the rank.
+        os._exit(0)
+    if job.rank == 0:
+        with contextlib.suppress(Exception):
+            serialization.dump(job.setup.context.decks(), job.file("decks"))
+    flush_streams()
+    job.write("outcome", Outcome(failure, probe.stop()))
+    _exit(1 if failure else 0)
+
+
+def _prepare_process(job: Assignment, forked_from_task: bool) -> None:
+    os.environ.update(job.environment)
+    sys.argv[:] = job.setup.argv
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True)
+    # The task is defined again in every worker, and its warnings have been given.
+    warnings.simplefilter("ignore", ConfigWarning)
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+    faulthandler.enable(os.open(job.file("crash"), flags), all_threads=True)
+    # Other threads' frames cannot be read safely while they run.
+    faulthandler.register(STACK_SIGNAL, os.open(job.file("stack"), flags), all_threads=False)
+
+    import torch
+
+    gc.freeze()
+    gc.enable()
+    if job.setup.collective_timeout is not None:
+        _torch.set_default_collective_timeout(job.setup.collective_timeout)
+    _torch.keep_gloo_groups_of_ddp()
+    # A fork has what its parent read from the environment, and drew at random, when it imported a library.
+    flyte_random.seed()
+    if forked_from_task:
+        atexit._clear()
+        if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(threads):
+            torch.set_num_threads(int(threads))
+    else:
+        torch.default_generator.seed()
+        if "numpy.random" in sys.modules:
+            sys.modules["numpy.random"].seed()
+    if lightning := sys.modules.get("lightning_utilities.core.rank_zero"):
+        lightning.rank_zero_only.rank = job.rank
+
+
+def _run(job: Assignment, inherited: Invocation | None, probe: Probe) -> None:
+    pid = os.getpid()
+    probe.start()
+    function, inputs = inherited or _load_call(job.setup)
+    try:
+        value = function(**inputs)
+    except IgnoreOutputs:
+        job.file("ignored").touch()
+        return
+    except SystemExit as exit_:
+        if exit_.code not in (None, 0):
+            raise
+        return
+    if job.rank == 0 and job.setup.has_outputs and os.getpid() == pid:
+        _send(job, value)
+
+
+def _load_call(setup: Setup) -> Invocation:
+    if setup.script:
+        from multiprocessing.spawn import import_main_path
+
+        import_main_path(setup.script)
+    return serialization.load(setup.call_file)
+
+
+def _send(job: Assignment, value: Any) -> None:
+    # The tracker knows outputs by identity, which holds only within one pickle.
+    outputs = [value, *value] if isinstance(value, tuple) else [value]
+    metadata = [(each, found) for each in outputs if (found := job.setup.context.output_metadata(each))]
+    try:
+        serialization.dump((value, metadata), job.file("result"))
+    except Exception as error:
+        raise TypeError(
+            f"The task's return value, of type {type(value).__name__}, cannot be sent from rank 0 to Flyte: "
+            f"{error}. Return values that can be pickled, or write a file and return a FlyteFile."
+        ) from None
+
+
+def _record(job: Assignment, error: BaseException) -> Failure:
+    moment, secrets = time.time(), job.setup.context.secret_values()
+    failure = exceptions.describe(error, secrets)
+    failure.rank, failure.time = job.rank, moment
+    with contextlib.suppress(Exception):
+        # The log has the whole traceback; a rank that merely lost its peer would bury it.
+        text = failure.summary if failure.kind is Kind.PEER else exceptions.full_traceback(error)
+        sys.stderr.write("".join(f"[rank{job.rank}]: {line}\n" for line in redact(text, secrets).splitlines()))
+    with contextlib.suppress(Exception):
+        serialization.dump(error, job.file("exception"))
+    return failure
+
+
+def flush_streams() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+def _exit(code: int) -> NoReturn:
+    """What a script's end does, less taking the modules apart, which with torch takes about a second."""
+    try:
+        if code == 0:
+            threading._shutdown()  # type: ignore[attr-defined]
+            if (cuda := sys.modules["torch"].cuda).is_initialized():
+                # NCCL calls return before their kernels run, and peers may still need this rank's part.
+                cuda.synchronize()
+        atexit._run_exitfuncs()
+        logging.shutdown()
+        for each in gc.get_objects():
+            if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+                with contextlib.suppress(Exception):
+                    each.flush()
+        flush_streams()
+        ctypes.CDLL(None).fflush(None)
+    except BaseException:
+        traceback.print_exc()
+    os._exit(code)

@@ -1,0 +1,80 @@
+"""The pure parts of the failure policy, on cases that this machine cannot stage."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from flytekitplugins.torchelastic.controller import failure_policy
+from flytekitplugins.torchelastic.core import text
+from flytekitplugins.torchelastic.core.protocol import StopReason
+from flytekitplugins.torchelastic.core.records import (
+    Failure,
+    History,
+    Kind,
+    Loss,
+    Pending,
+    Report,
+    Round,
+    Sample,
+    StackDump,
+)
+from flytekitplugins.torchelastic.diagnosis import exceptions, failure, hang
+
+
+def closed(reports, first_faults=(), min_nodes=2):
+    reasons = [(node, StopReason.FAULT) for node in first_faults]
+    settings = SimpleNamespace(min_nodes=min_nodes)
+    return failure_policy.close_round(Round(1, len(reports), 1000, 0.0), reports, reasons, None, settings)
+
+
+def failing(node, rank, kind, time):
+    return Report(failures=[Failure(kind, "fell", rank, node, time=time)])
+
+
+def test_clocks_do_not_choose_the_cause():
+    reports = {
+        "a": failing("a", 0, Kind.PEER, 1),
+        "b": failing("b", 1, Kind.EXCEPTION, 5),
+        "c": failing("c", 2, Kind.SIGNAL, 9999),
+    }
+    round_ = closed(reports, first_faults=["c", "b"])
+    assert (round_.failure.rank, round_.victims) == (2, [0, 1])
+
+
+@pytest.mark.parametrize(("min_nodes", "spends"), [(2, True), (1, False)])
+def test_a_lost_node_outranks_its_victims_and_is_free_within_the_range(min_nodes, spends):
+    round_ = closed({"a": failing("a", 0, Kind.EXCEPTION, 1), "b": Report(Loss.DIED)}, min_nodes=min_nodes)
+    assert (round_.failure.kind, round_.failure.node, round_.spends_restart) == (Kind.NODE_LOST, "b", spends)
+
+
+def test_a_thousand_ranks_fit_in_one_short_error():
+    stuck = [StackDump(rank, f"node-{rank}", "idle", False, [f"line {rank}"] * 6) for rank in range(1, 1000, 2)]
+    report = Report(
+        failures=[Failure(Kind.TIMEOUT, "timed out", rank, "a") for rank in range(0, 1000, 2)], stack_dumps=stuck
+    )
+    message = failure.message(History([closed({"a": report})] * 100), 99)
+    assert len(message.splitlines()) <= 54 and len(message) < 5000
+
+
+def test_nccl_reports_a_timeout_by_aborting_and_never_notices_a_rank_that_returned():
+    pending = Pending("0", "nccl:all_reduce", 8, timeout=600)
+    waiter = Sample({"0": 8}, 7, [pending], True, waiting_since=0, taken_at=599)
+    assert hang.overdue(waiter, now=600) == pending and hang.overdue(waiter, now=30) is None
+
+    def finding(entered):
+        return hang.finding([hang.activity([waiter], {3: Sample({"0": entered})}, [], now=600)], None)
+
+    assert "rank 3 returned" in finding(7).summary and finding(8) is None
+
+
+def test_a_clean_up_that_meets_a_closed_connection_does_not_hide_the_users_exception():
+    closed_by_peer = RuntimeError("[gloo/transport/tcp/pair.cc:553] Connection closed by peer")
+    assert exceptions.classify(closed_by_peer) is Kind.PEER
+    closed_by_peer.__context__ = ValueError("first")
+    assert exceptions.classify(closed_by_peer) is Kind.EXCEPTION
+
+
+def test_redaction_leaves_what_only_sounds_secret(monkeypatch):
+    monkeypatch.setenv("TOKENIZER_NAME", "bert-base")
+    monkeypatch.setenv("WANDB_API_KEY", "abcdef123")
+    assert text.redact("bert-base abcdef123 s3://me:pw@host/x") == "bert-base [secret] s3://me:[secret]@host/x"
