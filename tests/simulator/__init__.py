@@ -1,0 +1,1 @@
+"""Runs the real controller, agent and job state on a fake clock, network, blob store and cluster."""

@@ -1,0 +1,51 @@
+"""A blob store that is slow or down. A request that was sent arrives, even if its sender has died."""
+
+import asyncio
+
+
+class Bucket:
+    def __init__(self, timeline, chance, latency, is_atomic):
+        self._timeline, self._chance, self._latency, self._is_atomic = timeline, chance, latency, is_atomic
+        self.objects, self.writes, self.outages, self.requests = {}, [], 0, 0
+
+    async def _request(self, action):
+        process = asyncio.get_running_loop()
+        answer = process.create_future()
+
+        def arrive():
+            # An outage takes requests, and also the answers to requests that took effect.
+            is_down = self.outages > 0
+            value = None if is_down and self._chance.random() < 0.9 else action()
+            self._timeline.after(self._delay(), reply, value, is_down)
+
+        def reply(value, is_down):
+            if not answer.done():
+                answer.set_exception(ConnectionError("the store is down")) if is_down else answer.set_result(value)
+
+        if not process.is_dead:
+            self.requests += 1
+            self._timeline.after(self._delay(), arrive)
+        return await answer
+
+    def _delay(self):
+        return self._latency * self._chance.uniform(0.25, 0.75)
+
+    async def read(self, uri):
+        return await self._request(lambda: self.objects.get(uri))
+
+    async def create(self, uri, data):
+        def create():
+            if uri in self.objects and self._is_atomic:
+                return self.objects[uri]
+            self.objects[uri] = data
+            self.writes.append((uri, data))
+            return None
+
+        return await self._request(create)
+
+    async def names(self, folder):
+        def names():
+            inside = (uri[len(folder) + 1 :] for uri in self.objects if uri.startswith(f"{folder}/"))
+            return sorted({name.partition("/")[0] for name in inside})
+
+        return await self._request(names)

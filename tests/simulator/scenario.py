@@ -1,0 +1,167 @@
+"""Faults as data, seeded scenarios of them, and what must hold after any scenario."""
+
+import collections
+import logging
+import random
+from dataclasses import dataclass, field
+
+from flytekitplugins.torchelastic.controller.job_state import JobState
+from flytekitplugins.torchelastic.core.log import log
+from flytekitplugins.torchelastic.core.records import Kind
+from tests.harness import rules
+
+from .cluster import PREFIX, Cluster
+
+LIMIT = 6000
+# A job must not notice these.
+HARMLESS = ("short freeze", "short partition")
+HARMFUL = ("bug", "crash", "kill", "preempt", "lose machine", "freeze", "partition", "abandon", "flap")
+
+
+@dataclass
+class Fault:
+    at: float
+    kind: str
+    node: int = 0
+    seconds: float | None = 2
+    """How long it lasts, or how long the pod's replacement takes. None: for good."""
+
+
+@dataclass
+class Scenario:
+    low: int = 2
+    high: int = 2
+    max_restarts: int = 0
+    faults: list[Fault] = field(default_factory=list)
+    arrivals: dict[int, float | None] = field(default_factory=dict)
+    seconds: float = 40
+    seed: int = 0
+    options: dict = field(default_factory=dict)
+
+    @classmethod
+    def seeded(cls, seed):
+        chance = random.Random(seed)
+        high = chance.choice([2, 2, 3, 4])
+        low = chance.choice([high, chance.randint(1, high)])
+        kinds = chance.choice([HARMLESS, HARMFUL, HARMLESS + HARMFUL])
+        faults = [
+            Fault(chance.uniform(0, 50), chance.choice(kinds), chance.randrange(high), chance.choice([2, 20, 45]))
+            for _ in range(chance.randint(1, 4))
+        ]
+        for place, fault in enumerate(faults):
+            if fault.kind.startswith("short"):
+                # Apart, since two in a row would be one long one.
+                fault.at, fault.seconds = 18 * place + chance.uniform(0, 3), chance.uniform(1, 14)
+            elif fault.kind in ("kill", "preempt", "lose machine") and chance.random() < 0.15:
+                fault.seconds = None
+        arrivals = {index: chance.choice([0, 0, 0, 5, 40]) for index in range(high)}
+        options = {"latency": chance.choice([0.02, 0.02, 0.3, 1]), "join_timeout": 150}
+        return cls(low, high, chance.choice([0, 1, 3, 3]), faults, arrivals, chance.choice([15, 30]), seed, options)
+
+    def start(self):
+        cluster = Cluster(self.seed, self.low, self.high, self.max_restarts, self.seconds, **self.options)
+        for index in range(self.high):
+            if (delay := self.arrivals.get(index, 0)) is not None:
+                cluster.timeline.after(delay, cluster.create, index)
+        for fault in self.faults:
+            cluster.timeline.after(fault.at, _strike, cluster, fault)
+        return cluster
+
+    def run(self):
+        """Raises AssertionError if any rule was broken."""
+        cluster, level = self.start(), log.level
+        log.setLevel(logging.CRITICAL)
+        try:
+            cluster.run(LIMIT)
+            cluster.history = history_of(cluster)
+            check(self, cluster)
+        finally:
+            cluster.close()
+            log.setLevel(level)
+        return cluster
+
+
+def _strike(cluster, fault):
+    pod, after, seconds = cluster.pods.get(fault.node), cluster.timeline.after, fault.seconds
+    match fault.kind:
+        case "bug":
+            cluster.training.strike()
+        case "bug in every round":
+            cluster.training.always_fails = True
+        case "outage":
+            cluster.bucket.outages += 1
+            after(seconds, lambda: setattr(cluster.bucket, "outages", cluster.bucket.outages - 1))
+        case "suspend":
+            cluster.suspend(seconds)
+        case "import fails" | "crash loop":
+            nodes = cluster.broken if fault.kind == "import fails" else cluster.crashing
+            nodes.add(fault.node)
+            if seconds:
+                after(seconds, nodes.discard, fault.node)
+        case _ if pod is None:
+            pass
+        case "wedge":
+            if pod.launcher:
+                pod.launcher.is_wedged = True
+        case "crash":
+            pod.end(137)
+        case "kill" | "preempt":
+            pod.delete(0 if fault.kind == "kill" else 30, seconds)
+        case "flap":
+            for turn in range(4):
+                after(turn * 12, _strike, cluster, Fault(0, "kill", fault.node))
+        case "lose machine" | "abandon":
+            cluster.wires.cut[pod.address] += 1
+            after(40, pod.abandon, seconds)
+            if fault.kind == "lose machine":
+                pod.end(137, is_noticed=False)
+        case "freeze" | "short freeze":
+            pod.process.freeze()
+            after(seconds, pod.process.thaw)
+        case "partition" | "short partition":
+            cluster.wires.cut[pod.address] += 1
+            after(seconds, cluster.wires.heal, pod.address)
+
+
+def history_of(cluster):
+    entries = [uri for uri in cluster.bucket.objects if "/log/" in uri]
+    return (JobState.from_json(cluster.bucket.objects[max(entries)]) if entries else JobState()).history
+
+
+def check(scenario, cluster):
+    assert not cluster.timeline.errors, f"a failure reached nobody: {cluster.timeline.errors}"
+    results = {(uri, data) for uri, data in cluster.bucket.writes if uri.removeprefix(PREFIX).count("/") == 1}
+    assert len(results) <= 1, f"more than one result: {results}"
+    for _, name, code, files in cluster.exits:
+        assert code or files, f"{name} exited 0 before the result was stored"
+    if outputs := cluster.result_files().get("outputs.pb"):
+        round_ = cluster.training.rounds[outputs.decode()]
+        assert len(round_.returned) == round_.ranks, "a success, though not all ranks of its round returned"
+    # With no pod left, there is nobody to end the job.
+    assert cluster.condition or not cluster.pods, "the job never ended"
+    assert cluster.condition != rules.SUCCEEDED or cluster.result, "Flyte found no result"
+    _check_budget(scenario, cluster)
+
+
+def _check_budget(scenario, cluster):
+    """The table in docs/failures.md."""
+    history, real = cluster.history, {each.number: each for each in cluster.training.rounds.values()}
+    harmful = [fault for fault in scenario.faults if fault.kind not in HARMLESS]
+    struck = collections.Counter(f"job-worker-{fault.node}" for fault in harmful if fault.kind != "bug")
+    assert history.restarts <= scenario.max_restarts + 1, "more restarts than the budget"
+    for round_ in history.rounds:
+        had_bug, failure = round_.number in real and real[round_.number].had_bug, round_.failure
+        if failure and failure.kind in (Kind.NODE_LOST, Kind.PREEMPTED):
+            # A controller that is cut off cannot tell that from the loss of all others.
+            if "the network" not in failure.summary or not {"partition", "abandon"} & {each.kind for each in harmful}:
+                assert failure.node in struck, f"the wrong node is blamed: {failure.summary}"
+                assert not round_.spends_restart or round_.nodes - len(struck) < scenario.low, "a free loss was charged"
+            assert round_.spends_restart or round_.nodes > scenario.low, "a loss below the minimum was free"
+        elif failure:
+            assert round_.spends_restart, "a fault was free"
+            assert had_bug or struck, f"a failure with no fault: {failure.summary}"
+        else:
+            assert not round_.spends_restart, "a resize was charged"
+    if "error.pb" in cluster.result_files():
+        assert harmful, f"an error, though nothing went wrong: {cluster.result_files()}"
+        assert history.startup_failure or history.restarts > scenario.max_restarts, "an error with restarts left"

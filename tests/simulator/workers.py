@@ -1,0 +1,140 @@
+"""Training that needs all its ranks for some time, and what really happened in each of its rounds."""
+
+import asyncio
+
+from flytekitplugins.torchelastic.controller.state import Prepared
+from flytekitplugins.torchelastic.core.concurrency import Changes
+from flytekitplugins.torchelastic.core.records import Activity, Failure, Kind
+
+SAVE_EVERY = 5
+
+
+class Training:
+    def __init__(self, timeline, chance, seconds):
+        self.timeline, self.chance, self.left = timeline, chance, seconds
+        self.rounds, self.always_fails = {}, False
+
+    def strike(self):
+        """A bug in some rank of the latest round."""
+        round_ = next(reversed(self.rounds.values()), None)
+        if round_ and round_.is_whole and not round_.is_broken and not round_.returned:
+            round_.had_bug = True
+            self.chance.choice(round_.groups).fail(Kind.EXCEPTION)
+            round_.break_up()
+
+
+class Round:
+    def __init__(self, training, ranks):
+        self.training, self.ranks, self.groups, self.returned = training, ranks, [], set()
+        self.number, self.began, self.is_broken, self.had_bug = None, None, False, False
+
+    @property
+    def is_whole(self):
+        return sum(len(group.ranks) for group in self.groups) == self.ranks
+
+    def join(self, group):
+        self.groups.append(group)
+        if self.is_whole:
+            self.began = self.training.timeline.now
+            if self.training.always_fails:
+                self.training.timeline.after(0.1, self.training.strike)
+            self._advance()
+
+    def _advance(self):
+        training = self.training
+
+        def save():
+            if not self.is_broken:
+                training.left = min(training.left, left - SAVE_EVERY)
+                self._advance()
+
+        if (left := training.left) > 0:
+            training.timeline.after(SAVE_EVERY, save)
+        else:
+            for group in self.groups:
+                training.timeline.after(training.chance.choice([0.2, 0.2, 3]), group.finish)
+
+    def break_up(self, is_noticed=True):
+        self.is_broken = True
+        for group in self.groups if is_noticed and self.training.left > 0 else ():
+            self.training.timeline.after(self.training.chance.uniform(0, 0.05), group.fail, Kind.PEER)
+
+
+class Group:
+    def __init__(self, round_, node, ranks):
+        self.round, self.node, self.ranks = round_, node, ranks
+        self.failures, self.returned, self.alive = [], [], True
+        self._changes, self._is_stopping = Changes(), False
+
+    running = property(lambda self: self.alive)
+
+    def activity(self):
+        return Activity()
+
+    async def changed(self):
+        await self._changes.wait()
+
+    async def stack_dumps(self):
+        return []
+
+    def finish(self):
+        if self.alive and not self._is_stopping:
+            self.returned = list(self.ranks)
+            self.round.returned.update(self.ranks)
+            self.end(None)
+
+    def fail(self, kind):
+        if self.alive and not self._is_stopping:
+            self.failures = [Failure(kind, f"raised {kind.value}", self.ranks[0], self.node)]
+            self.end(None)
+
+    def terminate(self):
+        training, self._is_stopping = self.round.training, True
+        training.timeline.after(training.chance.choice([0.01, 0.01, 2, 100]), self.end, True)
+
+    def end(self, is_noticed):
+        if self.alive:
+            self.alive = False
+            if is_noticed is not None:
+                self.round.break_up(is_noticed)
+            self._changes.notify()
+
+    async def kill(self):
+        self.end(True)
+
+
+class Launcher:
+    def __init__(self, training, node):
+        self._training, self._node, self._ready_at = training, node, training.timeline.now + 3
+        self.group, self.is_wedged = None, False
+
+    async def prepare(self):
+        await asyncio.sleep(self._ready_at - self._training.timeline.now)
+
+    async def start(self, start, store_host):
+        assert not (self.group and self.group.alive), "the last round's workers are still there"
+        if self.is_wedged:
+            self.is_wedged = False
+            await asyncio.Future()
+        await asyncio.sleep(0.02)
+        round_ = self._training.rounds[start.round_id]
+        round_.number = start.number
+        self.group = Group(round_, self._node.name, range(start.first_rank, start.first_rank + self._node.workers))
+        round_.join(self.group)
+        return self.group
+
+
+class Services:
+    def __init__(self, training, bucket):
+        self._training, self._bucket = training, bucket
+
+    async def prepare(self, ranks):
+        # As many requests, one after the other, as fixing the checkpoint takes.
+        for _ in range(2):
+            await self._bucket.read("checkpoint")
+        round_id = f"round-{len(self._training.rounds)}"
+        self._training.rounds[round_id] = Round(self._training, ranks)
+        return Prepared(round_id, 1)
+
+    async def close(self, succeeded):
+        pass

@@ -1,0 +1,167 @@
+"""The protocol under seeded faults. `python -m benchmarks.simulate --seeds N --first SEED` runs more, or one again."""
+
+import copy
+import dataclasses
+
+import pytest
+
+from flytekitplugins.torchelastic import node
+from flytekitplugins.torchelastic.agent.agent import Agent
+from flytekitplugins.torchelastic.controller import failure_policy, job_state, server, step
+from flytekitplugins.torchelastic.core.records import Kind
+from flytekitplugins.torchelastic.core.settings import Settings
+from tests.simulator.scenario import Fault, Scenario
+
+
+def outcome(cluster):
+    """The result's file, the nodes of each round, and the restarts that were spent."""
+    return *cluster.result, [each.nodes for each in cluster.history.rounds], cluster.history.restarts
+
+
+def error(cluster):
+    return cluster.result["error.pb"].decode()
+
+
+@pytest.mark.parametrize("first", range(0, 300, 100))
+def test_seeded_faults_break_no_rule(first):
+    for seed in range(first, first + 100):
+        try:
+            Scenario.seeded(seed).run()
+        except AssertionError as broken:
+            pytest.fail(f"seed {seed}: {broken}")
+
+
+def test_a_seed_always_gives_the_same_run():
+    first, second = (Scenario.seeded(5).run() for _ in range(2))
+    assert first.bucket.writes == second.bucket.writes and first.exits == second.exits
+
+
+def test_a_step_changes_nothing_that_it_was_given_and_depends_on_nothing_else(mocker):
+    def twice(state, event, now, time):
+        before, result = copy.deepcopy(state), step.step(state, event, now, time)
+        assert state == before and step.step(before, event, now, time) == result
+        return result
+
+    checked = mocker.patch.object(server, "step", side_effect=twice)
+    Scenario(2, 3, 2, [Fault(12, "bug"), Fault(16, "preempt", 2)], seconds=15).run()
+    assert checked.call_count > 100
+
+
+def success_by_majority(mocker):
+    close = failure_policy.close_round
+
+    def planted(round_, reports, *rest):
+        closed = close(round_, reports, *rest)
+        return dataclasses.replace(closed, succeeded=bool(next(iter(reports.values())).returned))
+
+    mocker.patch.object(failure_policy, "close_round", planted)
+
+
+def a_claim_with_no_race(mocker):
+    async def planted(self, owner, files):
+        for name, content in files.items():
+            await self._blobs.create(f"{self._prefix}/{name}", content)
+            self._blobs.writes.append((f"{self._prefix}/{name}", content))
+        self.state = dataclasses.replace(self.state, result=[])
+
+    mocker.patch.object(job_state.JobStore, "claim", planted)
+
+
+def exit_before_the_upload(mocker):
+    mocker.patch.object(job_state.JobStore, "publish", mocker.AsyncMock())
+
+
+def every_loss_is_charged(mocker):
+    lose = failure_policy.lose
+    mocker.patch.object(failure_policy, "lose", lambda *given: dataclasses.replace(lose(*given), spends_restart=True))
+
+
+def nobody_takes_over(mocker):
+    mocker.patch.object(job_state.JobStore, "challenge", mocker.AsyncMock())
+
+
+def agents_wait_less_than_the_lease(mocker):
+    init = Agent.__init__
+
+    def planted(self, agent_id, info, launcher, settings: Settings, *rest):
+        init(self, agent_id, info, launcher, dataclasses.replace(settings, keep_alive_max_attempt=2), *rest)
+
+    mocker.patch.object(Agent, "__init__", planted)
+
+
+def a_pod_that_leaves_exits_0(mocker):
+    run = node.Node.run
+
+    async def planted(self):
+        try:
+            return await run(self)
+        except node.Leaving:
+            return None
+
+    mocker.patch.object(node.Node, "run", planted)
+
+
+@pytest.mark.parametrize(
+    ("plant", "finding"),
+    [
+        (success_by_majority, "not all ranks"),
+        (a_claim_with_no_race, "more than one result"),
+        (exit_before_the_upload, "exited 0 before"),
+        (a_pod_that_leaves_exits_0, "exited 0 before"),
+        (every_loss_is_charged, "a free loss was charged"),
+        (nobody_takes_over, "never ended"),
+        (agents_wait_less_than_the_lease, "wrong node is blamed"),
+    ],
+)
+def test_a_planted_fault_is_found(mocker, plant, finding):
+    plant(mocker)
+    for seed in range(1000):
+        try:
+            Scenario.seeded(seed).run()
+        except AssertionError as broken:
+            if finding in str(broken):
+                return
+    pytest.fail("no seed found it")
+
+
+@pytest.mark.parametrize("kind", ["crash", "kill", "preempt", "lose machine"])
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_fixed_job_spends_a_restart_and_waits_for_the_replacement(kind, lost):
+    cluster = Scenario(2, 2, 1, [Fault(20, kind, lost)]).run()
+    assert outcome(cluster) == ("outputs.pb", [2, 2], 1)
+    assert {group.node for each in cluster.training.rounds.values() for group in each.groups if 0 in group.ranks} == {
+        "job-worker-0"
+    }
+
+
+@pytest.mark.parametrize("kind", ["crash", "kill", "preempt", "lose machine", "freeze"])
+@pytest.mark.parametrize("lost", [0, 2])
+def test_a_range_shrinks_and_grows_and_spends_nothing(kind, lost):
+    cluster = Scenario(2, 3, 0, [Fault(20, kind, lost, 50)], seconds=200).run()
+    assert outcome(cluster) in (("outputs.pb", [3, 2, 3], 0), ("outputs.pb", [3, 3], 0))
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_node_that_is_not_replaced_ends_the_job_after_the_join_timeout(lost):
+    cluster = Scenario(2, 2, 1, [Fault(20, "kill", lost, None)]).run()
+    assert f"only 1 of 2 nodes came (job-worker-{1 - lost})" in error(cluster) and 920 < cluster.ended_at < 950
+    assert cluster.history.rounds[0].failure.node == f"job-worker-{lost}"
+
+
+@pytest.mark.parametrize("node", [0, 1])
+def test_a_pause_within_the_lease_is_survived_and_a_longer_one_is_blamed_on_its_own_node(node):
+    assert outcome(Scenario(faults=[Fault(20, "short freeze", node, 14.5)]).run()) == ("outputs.pb", [2], 0)
+    for seconds in (20, 60):
+        cause = Scenario(faults=[Fault(20, "freeze", node, seconds)]).run().history.cause
+        assert (cause.kind, cause.node) == (Kind.NODE_LOST, f"job-worker-{node}")
+
+
+def test_a_cut_off_worker_0_and_its_replacement_make_one_result():
+    cluster = Scenario(1, 2, 1, [Fault(20, "abandon", 0)], seconds=100).run()
+    assert list(cluster.result) == ["outputs.pb"]
+
+
+def test_a_store_that_cannot_create_conditionally_still_serves_a_job():
+    for seed in range(10):
+        cluster = Scenario(3, 3, 1, [Fault(30, "kill", 0)], seed=seed, options={"is_atomic": False}).run()
+        assert outcome(cluster) == ("outputs.pb", [3, 3], 1)
