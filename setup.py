@@ -19,6 +19,7 @@ setup(
         "torch>=2.4",
         "nvidia-ml-py>=12",
         "psutil>=5.9",
+        "tenacity>=8.2",
         # flytekit brings these too, and sets their bounds.
         "click",
         "cloudpickle",

@@ -1,6 +1,7 @@
 import contextlib
 import os
 import resource
+import shutil
 import textwrap
 
 import psutil
@@ -10,6 +11,7 @@ import torch._dynamo  # Imported once here, instead of in every test that forks 
 from hypothesis import settings
 
 from tests.harness import flyte
+from tests.harness.s3 import serving
 
 settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -38,6 +40,20 @@ def elastic(define):
     return make
 
 
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    if not shutil.which("minio"):
+        pytest.skip("needs minio on PATH (conda-forge's minio-server)")
+    with serving(tmp_path_factory.mktemp("minio")) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def s3(s3_server):
+    yield s3_server
+    s3_server.is_down = False
+
+
 @pytest.fixture(autouse=True)
 def no_process_is_left():
     before = set(psutil.Process().children(recursive=True))
@@ -45,7 +61,7 @@ def no_process_is_left():
     left = []
     for process in set(psutil.Process().children(recursive=True)) - before:
         with contextlib.suppress(psutil.Error):
-            # A module's fixture ends this one.
+            # A session's fixture ends this one.
             if process.name() != "minio":
                 left.append(process.cmdline())
                 process.kill()

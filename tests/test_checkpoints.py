@@ -1,14 +1,9 @@
 import json
-import os
-import shutil
-import subprocess
-import urllib.request
 import uuid
-from pathlib import Path
 
 import pytest
 from flytekit import FlyteContextManager
-from flytekit.configuration import DataConfig, S3Config
+from flytekit.configuration import DataConfig
 from flytekit.core.checkpointer import SyncCheckpoint
 from flytekit.core.data_persistence import FileAccessProvider
 from flytekit.exceptions.user import FlyteRecoverableException
@@ -18,35 +13,6 @@ from flytekitplugins.torchelastic.checkpoint.index import slot_of
 from flytekitplugins.torchelastic.checkpoint.manager import CheckpointManager
 from flytekitplugins.torchelastic.checkpoint.store import CheckpointStore
 from flytekitplugins.torchelastic.core.blobs import Blobs
-from tests.harness import operator
-from tests.harness.flyte import Attempt, wait_until
-from tests.harness.hosts import free_port
-
-
-@pytest.fixture(scope="module")
-def s3(tmp_path_factory):
-    if not shutil.which("minio"):
-        pytest.skip("needs minio on PATH (conda-forge's minio-server)")
-    folder, address = tmp_path_factory.mktemp("minio"), f"127.0.0.1:{free_port()}"
-    (folder / "bucket").mkdir()
-    config = S3Config(endpoint=f"http://{address}", access_key_id="tester", secret_access_key=uuid.uuid4().hex)
-    variables = {"MINIO_ROOT_USER": "tester", "MINIO_ROOT_PASSWORD": config.secret_access_key}
-    variables |= {"MINIO_BROWSER": "off", "MINIO_UPDATE": "off", "HOME": str(folder)}
-
-    def is_up():
-        try:
-            return urllib.request.urlopen(f"{config.endpoint}/minio/health/cluster", timeout=5)
-        except OSError:
-            return False
-
-    with subprocess.Popen(
-        ["minio", "server", "--quiet", "--address", address, folder], env=os.environ | variables
-    ) as server:
-        try:
-            wait_until(is_up, "minio")
-            yield config
-        finally:
-            server.kill()
 
 
 class Attempts:
@@ -70,7 +36,7 @@ class Attempts:
         return self.next_round(ranks)
 
     def next_round(self, ranks=1):
-        round_id, shared = self.manager.begin_round(ranks), self.folder()
+        round_id, shared = self.manager.begin_round(ranks).round, self.folder()
         self.manager._sweeper.submit(int).result()
         handles = [
             ElasticCheckpoint(CheckpointStore(self.blobs, self.prefix()), round_id, rank, shared)
@@ -97,7 +63,7 @@ class Attempts:
 def attempts(request, tmp_path):
     if request.param == "folder":
         return Attempts(FileAccessProvider(tmp_path, str(tmp_path)), f"{tmp_path}/store", tmp_path)
-    files = FileAccessProvider(tmp_path, "s3://bucket", DataConfig(s3=request.getfixturevalue("s3")))
+    files = FileAccessProvider(tmp_path, "s3://bucket", DataConfig(s3=request.getfixturevalue("s3").config))
     return Attempts(files, f"s3://bucket/{uuid.uuid4().hex}", tmp_path)
 
 
@@ -109,8 +75,8 @@ def contents(checkpoint, into=None):
 def cut_off(attempts, mocker, save):
     """Only the first file of the save gets through."""
 
-    def upload(paths, uris):
-        Blobs(attempts.files).upload(paths[:1], uris[:1])
+    def upload(uris, paths):
+        Blobs(attempts.files).upload(uris[:1], paths[:1])
         raise KeyboardInterrupt
 
     patch = mocker.patch.object(attempts.blobs, "upload", upload)
@@ -232,28 +198,6 @@ def test_format_1_opens_and_a_later_format_is_refused(attempts):
         attempts.next_attempt()
 
 
-def test_real_workers_resume_from_s3_after_a_restart_and_a_retry(s3, elastic, tmp_path):
-    body = """
-        dist.init_process_group("gloo")
-        checkpoint = flytekit.current_context().checkpoint
-        trail = (checkpoint.read() or b"").decode() + f"[{os.environ['FLYTE_ATTEMPT_NUMBER']}.{attempt}]"
-        if rank == 0:
-            checkpoint.write(trail.encode())
-        dist.barrier()
-        if os.environ["FLYTE_ATTEMPT_NUMBER"] == "0":
-            os.abort()
-        return trail
-        """
-    work, raw = elastic(body, "str", nproc_per_node=2, max_restarts=1), f"s3://bucket/{uuid.uuid4().hex}"
-    keys = {"ENDPOINT": s3.endpoint, "ACCESS_KEY_ID": s3.access_key_id, "SECRET_ACCESS_KEY": s3.secret_access_key}
-    environment = {f"FLYTE_AWS_{name}": value for name, value in keys.items()}
-    first = Attempt(tmp_path, work, raw=raw)
-    assert operator.run(first, environment=environment).result.retryable
-    second = Attempt(tmp_path, work, number=1, previous=first, raw=raw)
-    assert operator.run(second, environment=environment).result.outputs == {"o0": "[0.0][0.1][1.0]"}
-    assert not list(Path(tmp_path).glob("raw-*"))
-
-
 def test_shards_with_the_step_in_their_names_stay_in_step_across_rounds_with_rank_0s_model(attempts, mocker):
     def save(rank, step):
         if rank == 0:
@@ -285,10 +229,10 @@ def test_which_names_replace_each_other(first, second, is_replaced):
 
 
 def test_a_save_from_a_signal_handler_in_the_middle_of_another_is_the_newest(attempts, mocker):
-    def interrupted(paths, uris):
+    def interrupted(uris, paths):
         mocker.stop(patch)
         checkpoint.write(b"from the handler")
-        attempts.blobs.upload(paths, uris)
+        attempts.blobs.upload(uris, paths)
 
     checkpoint, patch = attempts.next_attempt(), mocker.patch.object(attempts.blobs, "upload", interrupted)
     checkpoint.write(b"older")

@@ -61,7 +61,7 @@ def a_claim_with_no_race(mocker):
     async def planted(self, owner, files):
         for name, content in files.items():
             await self._blobs.create(f"{self._prefix}/{name}", content)
-            self._blobs.writes.append((f"{self._prefix}/{name}", content))
+            self._blobs.blobs.writes.append((f"{self._prefix}/{name}", content))
         self.state = dataclasses.replace(self.state, result=[])
 
     mocker.patch.object(job_state.JobStore, "claim", planted)
@@ -165,3 +165,14 @@ def test_a_store_that_cannot_create_conditionally_still_serves_a_job():
     for seed in range(10):
         cluster = Scenario(3, 3, 1, [Fault(30, "kill", 0)], seed=seed, options={"is_atomic": False}).run()
         assert outcome(cluster) == ("outputs.pb", [3, 3], 1)
+
+
+@pytest.mark.parametrize("begins", range(0, 60, 3))
+def test_an_outage_of_the_blob_store_is_waited_out_whenever_it_comes(begins):
+    cluster = Scenario(2, 2, 1, [Fault(begins, "outage", seconds=45), Fault(20, "bug")], seed=begins).run()
+    assert list(cluster.result) == ["outputs.pb"] and all(code == 0 for _, _, code, _ in cluster.exits)
+
+
+def test_training_outlasts_an_outage_that_is_longer_than_the_join_timeout():
+    scenario = Scenario(faults=[Fault(20, "outage", seconds=200)], seconds=300, options={"join_timeout": 60})
+    assert outcome(scenario.run()) == ("outputs.pb", [2], 0)

@@ -62,6 +62,10 @@ class WorkerLostError(RetryableError, WorkerError):
     """A worker was killed, hung or lost its node. The stock plugin raises `WorkerError`'s base for that."""
 
 
+class BlobStoreError(RetryableError):
+    """The blob store did not answer. The message names the operation and the address."""
+
+
 class JoinTimeoutError(RetryableError):
     """Too few nodes came."""
 

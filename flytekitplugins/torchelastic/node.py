@@ -13,11 +13,13 @@ from .controller import failure_policy
 from .controller.job_state import JobStore, Owner, Superseded
 from .controller.server import RoundServices, Server
 from .controller.state import State
+from .core.blobs import AsyncBlobs, RetryingBlobs
 from .core.concurrency import Clock, Shutdown, first
 from .core.log import log
 from .core.network import Connection, Network
 from .core.protocol import Welcome
 from .core.records import Loss
+from .core.retry import async_retrying
 from .core.settings import Settings
 
 _SLOWEST_POLL = 2.0
@@ -36,7 +38,9 @@ class Node:
     """One in a pod. In a local run, one for each node."""
     hosts: list[str]
     """How others reach this process: its address, and then any names."""
-    job: JobStore
+    blobs: AsyncBlobs | None
+    """For the job state, which a job in one process keeps in memory."""
+    output_prefix: str
     services: Callable[[], RoundServices]
     network: Network
     clock: Clock
@@ -44,6 +48,8 @@ class Node:
 
     def __post_init__(self) -> None:
         self._name = self.agents[0].node.name
+        self._retrying = lambda: async_retrying(self.settings.join_timeout, self.clock, lambda: self.shutdown.is_urgent)
+        self.job = JobStore(self.blobs and RetryingBlobs(self.blobs, self._retrying), self.output_prefix)
         self._tenures = 0
         self._leading: asyncio.Future | None = None
         self._reached: tuple[Owner, str] | None = None
@@ -104,7 +110,7 @@ class Node:
                 log.warning("%s takes over as the controller from %s.", self._name, before.node)
             now = self.clock.monotonic()
             state = State(self.settings, self._name, history, now, now)
-            self._server = Server(state, owner, self.job, self.services(), self.clock, self.shutdown)
+            self._server = Server(state, owner, self.job, self.services(), self._retrying, self.clock, self.shutdown)
             self._leading = asyncio.ensure_future(self._control(owner, accepted, cleanup.pop_all()))
         try:
             await first(self._server.finished(), asyncio.shield(self._leading))

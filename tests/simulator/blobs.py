@@ -2,6 +2,8 @@
 
 import asyncio
 
+from flytekitplugins.torchelastic.errors import BlobStoreError
+
 
 class Bucket:
     def __init__(self, timeline, chance, latency, is_atomic):
@@ -20,7 +22,7 @@ class Bucket:
 
         def reply(value, is_down):
             if not answer.done():
-                answer.set_exception(ConnectionError("the store is down")) if is_down else answer.set_result(value)
+                answer.set_exception(BlobStoreError("the store is down")) if is_down else answer.set_result(value)
 
         if not process.is_dead:
             self.requests += 1

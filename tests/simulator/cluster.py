@@ -10,10 +10,10 @@ from flytekit import task
 from flytekitplugins.torchelastic import Elastic
 from flytekitplugins.torchelastic.agent.agent import Agent
 from flytekitplugins.torchelastic.agent.launcher import FailedLauncher
-from flytekitplugins.torchelastic.controller.job_state import JobStore
 from flytekitplugins.torchelastic.core.concurrency import Shutdown
 from flytekitplugins.torchelastic.core.records import Failure, Kind, NodeInfo
 from flytekitplugins.torchelastic.core.settings import Settings
+from flytekitplugins.torchelastic.errors import BlobStoreError
 from flytekitplugins.torchelastic.node import Leaving, Node
 from flytekitplugins.torchelastic.spec.values import RENDEZVOUS_DEFAULTS
 from tests.harness import rules
@@ -58,7 +58,7 @@ class Pod:
             code = 0
         except Leaving:
             code = 143
-        except ConnectionError:
+        except BlobStoreError:
             code = 1
         except Exception as error:
             self.cluster.timeline.errors.append(error)
@@ -77,7 +77,8 @@ class Pod:
             cluster.settings,
             [Agent(f"agent{next(cluster.numbers)}", info, launcher, cluster.settings, self.process, self.shutdown)],
             [self.address, self.name],
-            JobStore(cluster.bucket, PREFIX),
+            cluster.bucket,
+            PREFIX,
             lambda: workers.Services(cluster.training, cluster.bucket),
             self.interface,
             self.process,

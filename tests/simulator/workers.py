@@ -134,7 +134,7 @@ class Services:
             await self._bucket.read("checkpoint")
         round_id = f"round-{len(self._training.rounds)}"
         self._training.rounds[round_id] = Round(self._training, ranks)
-        return Prepared(round_id, 1)
+        return Prepared(round_id, 1, self._training.left)
 
     async def close(self, succeeded):
         pass

@@ -110,7 +110,7 @@ class ElasticCheckpoint(Checkpoint):
             is_first, earlier = slot not in slots, slots.setdefault(slot, [])
             if is_first:
                 store.write_journal(self._round_id, self._rank, self._journal)
-            store.blobs.upload(real_paths, [f"{root}/{name}" for name in paths])
+            store.blobs.upload([f"{root}/{name}" for name in paths], real_paths)
             if slots[slot] is not earlier:
                 # A signal handler has saved something newer meanwhile.
                 store.blobs.remove(root)

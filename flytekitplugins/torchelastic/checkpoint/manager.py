@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ..core.blobs import Blobs
 from ..core.log import log
+from ..core.retry import is_refusal
 from .index import Index, Save
 from .store import CheckpointStore
 
@@ -35,17 +36,23 @@ class CheckpointManager:
             saves = CheckpointStore(self._blobs, earlier.decode()).saves() if earlier else None
         return saves or []
 
-    def begin_round(self, ranks: int) -> str:
-        """Returns the id under which the round's workers save."""
+    def begin_round(self, ranks: int) -> Index:
+        """Fixes the checkpoint that a round starts from, and the id under which its workers save."""
         before = self._index or self._store.index()
         saves = self._store.saves(before) or ([] if before else self._inherited())
         index = Index(uuid.uuid4().hex[:12], ranks, saves)
-        self._store.begin_round(index)
+        try:
+            self._store.begin_round(index)
+        except Exception as error:
+            # On GCS, overwriting takes the permission to delete, which a task that never saves need not have.
+            if not (before and is_refusal(error) and saves == before.saves):
+                raise
+            index = before
         if self._notes and not before:
             self._blobs.create(self._notes[0], self._prefix.encode())
         self._index = index
         self._sweeper.submit(self._sweep, index)
-        return index.round
+        return index
 
     def _sweep(self, index: Index) -> None:
         try:

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import itertools
+from collections.abc import Callable
 from typing import Protocol
+
+from tenacity import AsyncRetrying
 
 from ..core.concurrency import Changes, Clock, Shutdown, first
 from ..core.log import log
 from ..core.network import Connection
 from ..core.protocol import Hello, Welcome
+from ..errors import BlobStoreError
 from . import state as events
 from .job_state import JobStore, Owner, Superseded
 from .state import Disconnect, Event, Log, Phase, Prepare, Save, Send, State
@@ -26,10 +31,18 @@ class RoundServices(Protocol):
 
 class Server:
     def __init__(
-        self, state: State, owner: Owner, job: JobStore, services: RoundServices, clock: Clock, shutdown: Shutdown
+        self,
+        state: State,
+        owner: Owner,
+        job: JobStore,
+        services: RoundServices,
+        retrying: Callable[[], AsyncRetrying],
+        clock: Clock,
+        shutdown: Shutdown,
     ) -> None:
         self.state, self.owner = state, owner
         self._job, self._services, self._clock, self._shutdown = job, services, clock, shutdown
+        self._retrying = retrying
         self._connections: dict[int, Connection] = {}
         self._unsaved: Save | Prepare | None = None
         self._changes = Changes()
@@ -125,15 +138,24 @@ class Server:
 
     async def _prepare(self, ranks: int) -> Event:
         try:
-            return await self._services.prepare(ranks)
+            async for attempt in self._retrying():
+                with attempt:
+                    # A write that was held up must not land on a later controller's checkpoint.
+                    if attempt.retry_state.attempt_number > 1 and (await self._job.refresh()).owner != self.owner:
+                        raise Superseded
+                    prepared = await self._services.prepare(ranks)
+        except Superseded:
+            raise
         except Exception as error:
-            return events.PreparationFailed(f"{type(error).__name__}: {error}")
+            return events.PreparationFailed(f"the checkpoint or the workers' store could not be prepared: {error}")
+        return prepared
 
     async def _renew(self) -> None:
         while True:
             await asyncio.sleep(self.state.settings.lease / 3)
-            state = await self._job.refresh()
-            if state.owner != self.owner:
-                raise Superseded
-            if state.challenged:
-                await self._job.amend(self.owner)
+            # Training needs no blob store, however long that is down.
+            with contextlib.suppress(BlobStoreError):
+                if (await self._job.refresh()).owner != self.owner:
+                    raise Superseded
+                if self._job.state.challenged:
+                    await self._job.amend(self.owner)

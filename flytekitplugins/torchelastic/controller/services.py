@@ -18,10 +18,10 @@ class Services:
         self._store: Any = None
 
     async def prepare(self, ranks: int) -> Prepared:
-        round_id = await asyncio.to_thread(self._checkpoints.begin_round, ranks)
+        index = await asyncio.to_thread(self._checkpoints.begin_round, ranks)
         # A store from an earlier round would hand out that round's addresses.
         self._store = await asyncio.to_thread(_serve, self._loopback_only)
-        return Prepared(round_id, self._store.port)
+        return Prepared(index.round, self._store.port, hash(tuple(save.root for save in index.saves)))
 
     async def close(self, succeeded: bool) -> None:
         self._store = None

@@ -90,6 +90,8 @@ class Disconnected:
 class Prepared:
     round_id: str
     store_port: int
+    checkpoint: int
+    """Differs from the last round's if that round saved something."""
 
 
 @dataclass(frozen=True)

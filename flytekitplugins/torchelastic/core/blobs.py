@@ -5,19 +5,43 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import errno
+import functools
 import os
 import posixpath
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar, cast
 
 from flytekit.core.data_persistence import FileAccessProvider
 
+from .log import log
+from .retry import remote_call, retrying
+
+_F = TypeVar("_F", bound=Callable)
+
+
+def _waiting(operation: str) -> Callable[[_F], _F]:
+    """For a method whose first argument is an address, or several."""
+
+    def decorate(method: _F) -> _F:
+        @functools.wraps(method)
+        def call(self: Blobs, where: str | Sequence[str], *args: Any) -> Any:
+            uri = where if isinstance(where, str) else next(iter(where), "")
+            if not self._file_access.is_remote(uri):
+                return method(self, where, *args)
+            return retrying(self._patience)(remote_call(operation, uri)(method), self, where, *args)
+
+        return cast(_F, call)
+
+    return decorate
+
 
 class Blobs:
-    def __init__(self, file_access: FileAccessProvider) -> None:
-        self._file_access = file_access
+    def __init__(self, file_access: FileAccessProvider, patience: float = 0) -> None:
+        """`patience` is how long a call waits for a store that is down."""
+        self._file_access, self._patience = file_access, patience
 
     def _fs(self, uri: str) -> Any:
         fs = self._file_access.get_filesystem_for_path(uri)
@@ -25,12 +49,14 @@ class Blobs:
         fs.invalidate_cache()
         return fs
 
+    @_waiting("read")
     def read(self, uri: str) -> bytes | None:
         try:
             return self._fs(uri).cat_file(uri)
         except (FileNotFoundError, NotADirectoryError):
             return None
 
+    @_waiting("write")
     def write(self, uri: str, data: bytes | str, mode: str = "overwrite") -> None:
         """Readers see the old content or the new, never a part."""
         fs, content = self._fs(uri), data.encode() if isinstance(data, str) else data
@@ -58,6 +84,7 @@ class Blobs:
             self.write(uri, data)
         return None
 
+    @_waiting("list")
     def names(self, folder: str) -> list[str]:
         """What is directly in a folder, less our own drafts."""
         try:
@@ -67,24 +94,31 @@ class Blobs:
         names = (posixpath.basename(path.rstrip("/")) for path in paths)
         return sorted(name for name in names if not name.startswith("."))
 
+    @_waiting("list")
     def files(self, folder: str) -> list[str]:
         """Every file below a folder, relative to it."""
         fs = self._fs(folder)
         root = fs._strip_protocol(folder).rstrip("/") + "/"
         return sorted(path[len(root) :] for path in fs.find(folder) if path.startswith(root) and path[-1] != "/")
 
-    def upload(self, paths: Sequence[str], uris: Sequence[str]) -> None:
+    @_waiting("upload")
+    def upload(self, uris: Sequence[str], paths: Sequence[str]) -> None:
         # Lists on both sides keep fsspec from reading "[" or "*" in a name as a pattern.
         if paths:
             self._fs(uris[0]).put(list(paths), list(uris))
 
+    @_waiting("download")
     def download(self, uris: Sequence[str], paths: Sequence[str]) -> None:
         if uris:
             self._fs(uris[0]).get(list(uris), list(paths))
 
     def remove(self, folder: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            self._fs(folder).rm(folder, recursive=True)
+        """Clean-up, so it neither waits nor fails."""
+        try:
+            with contextlib.suppress(FileNotFoundError):
+                self._fs(folder).rm(folder, recursive=True)
+        except Exception as error:
+            log.warning("%s was not deleted: %r", folder, error)
 
 
 class AsyncBlobs(Protocol):
@@ -105,3 +139,18 @@ class ThreadedBlobs:
 
     async def names(self, folder: str) -> list[str]:
         return await asyncio.to_thread(self._blobs.names, folder)
+
+
+@dataclass
+class RetryingBlobs:
+    blobs: AsyncBlobs
+    retrying: Callable[[], Callable]
+
+    async def read(self, uri: str) -> bytes | None:
+        return await self.retrying()(self.blobs.read, uri)
+
+    async def create(self, uri: str, data: bytes) -> bytes | None:
+        return await self.retrying()(self.blobs.create, uri, data)
+
+    async def names(self, folder: str) -> list[str]:
+        return await self.retrying()(self.blobs.names, folder)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from flytekit import ExecutionParameters, PodTemplate
@@ -11,6 +12,9 @@ from flytekit.core.data_persistence import FileAccessProvider
 from flytekit.core.node import Node
 from flytekit.types.directory import FlyteDirectory
 from flytekit.types.file import FlyteFile
+from fsspec.utils import get_protocol
+
+from ..core.retry import async_retrying, remote_call
 
 
 class FixedConfig:
@@ -48,6 +52,31 @@ def stats_tags(stats: Any) -> dict[str, str]:
 
 def upload_metadata(file_access: FileAccessProvider) -> dict | None:
     return file_access._execution_metadata
+
+
+@dataclass
+class _Transfer:
+    """An object, not a closure, since a lazy input takes its provider along to the workers."""
+
+    files: FileAccessProvider
+    method: str
+    seconds: float
+
+    async def __call__(self, from_path: str, to_path: str, *args: Any, **kwargs: Any) -> Any:
+        operation, uri = ("download", from_path) if self.method == "get" else ("upload", to_path)
+        transfer = functools.partial(getattr(type(self.files), self.method), self.files, from_path, to_path)
+        if not self.files.is_remote(uri) or get_protocol(uri) in ("http", "https", "ftp"):
+            return await transfer(*args, **kwargs)
+        async for attempt in async_retrying(self.seconds):
+            with attempt, remote_call(operation, uri):
+                return await transfer(*args, **kwargs)
+        return None
+
+
+def wait_out_outages(files: FileAccessProvider, seconds: float) -> None:
+    """For flytekit's own transfers of inputs, outputs, files and folders."""
+    for method in ("get", "_put"):
+        setattr(files, method, _Transfer(files, method, seconds))
 
 
 def write_deck(name: str, params: ExecutionParameters) -> None:

@@ -43,9 +43,17 @@ class TaskContext:
     checkpoint_prefix: str
     download_marks: Path
     secrets: list[Secret]
+    blob_patience: float
 
     @classmethod
-    def of(cls, ctx: FlyteContext, checkpoint_prefix: str, download_marks: Path, secrets: list[Secret]) -> TaskContext:
+    def of(
+        cls,
+        ctx: FlyteContext,
+        checkpoint_prefix: str,
+        download_marks: Path,
+        secrets: list[Secret],
+        blob_patience: float,
+    ) -> TaskContext:
         params, stats = ctx.user_space_params, ctx.user_space_params.stats
         return cls(
             mode=ctx.execution_state.mode,
@@ -65,6 +73,7 @@ class TaskContext:
             checkpoint_prefix=checkpoint_prefix,
             download_marks=download_marks,
             secrets=secrets,
+            blob_patience=blob_patience,
         )
 
     def secret_values(self) -> list[str]:
@@ -79,7 +88,8 @@ class TaskContext:
         logger.setLevel(self.log_level)
         sandbox = round_folder / f"rank-{rank}"
         files = FileAccessProvider(sandbox, self.upload_prefix, self.data_config, self.upload_metadata)
-        checkpoints = CheckpointStore(Blobs(files), self.checkpoint_prefix)
+        _flytekit.wait_out_outages(files, self.blob_patience)
+        checkpoints = CheckpointStore(Blobs(files, self.blob_patience), self.checkpoint_prefix)
         params = ExecutionParameters(
             execution_date=self.execution_date,
             tmp_dir=self.working_directory,

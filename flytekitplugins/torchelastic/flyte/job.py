@@ -15,7 +15,6 @@ from flytekit import FlyteContext
 
 from ..agent.agent import Agent, Launcher
 from ..checkpoint.manager import CheckpointManager
-from ..controller.job_state import JobStore
 from ..controller.services import Services
 from ..controller.state import State
 from ..core.blobs import Blobs, ThreadedBlobs
@@ -49,7 +48,8 @@ class Job:
             settings,
             [Agent(uuid.uuid4().hex, node, launcher, settings, time, self._shutdown) for node, launcher in nodes],
             own_hosts(settings),
-            JobStore() if is_alone else JobStore(ThreadedBlobs(blobs), outputs or ""),
+            None if is_alone else ThreadedBlobs(blobs),
+            outputs or "",
             lambda: Services(CheckpointManager(blobs, checkpoints, previous, outputs), is_alone),
             Tcp(is_alone),
             time,

@@ -23,8 +23,9 @@ from ..core import text
 from ..core.records import Failure, History, Kind, NodeInfo
 from ..diagnosis import failure
 from ..errors import ElasticError, JoinTimeoutError, RetryableError, WorkerError, WorkerLostError
+from . import _flytekit
 from .job import TERMINATED, Job, checkpoint_prefix
-from .settings import in_job, in_pod, make_settings, node_name
+from .settings import in_pod, make_settings, node_name
 
 
 def error_of(history: History, max_restarts: int) -> ElasticError:
@@ -46,9 +47,11 @@ class ResultGuard:
     """Takes the place of `put_data` on the pod's `FileAccessProvider`, which is also where it is found again."""
 
     def __init__(self, ctx: FlyteContext, config: Elastic) -> None:
-        self._ctx, self._config, self._put_data = ctx, config, ctx.file_access.put_data
+        self._ctx, self._put_data = ctx, ctx.file_access.put_data
+        self._settings = make_settings(config, ctx, os.environ)
         self._job: Job | None = None
         self.error: ElasticError | None = None
+        _flytekit.wait_out_outages(ctx.file_access, self._settings.join_timeout)
 
     @classmethod
     def of(cls, ctx: FlyteContext, config: Elastic) -> ResultGuard | None:
@@ -74,7 +77,7 @@ class ResultGuard:
         if str(local_path) == self._ctx.execution_state.engine_dir:
             folder = Path(local_path)
             error_file = next(folder.glob("error*.pb"), None)
-            if in_job(self._config, self._ctx) and self._job is None:
+            if self._settings.endpoint and self._job is None:
                 self._report_startup_failure(error_file)
             if error_file and self.error:
                 _write_error(error_file, self.error)
@@ -90,7 +93,7 @@ class ResultGuard:
         """The import or the inputs have failed. Whether that ends the job is for the controller to say."""
         assert error_file
         ctx, error = self._ctx, ErrorDocument.FromString(error_file.read_bytes()).error
-        settings = make_settings(self._config, ctx, os.environ)
+        settings = self._settings
         name, (trace, _, message) = node_name(settings), text.redact(error.message).rpartition("\nMessage:\n")
         problem = Failure(
             Kind.BAD_NODE if error.kind == ContainerError.RECOVERABLE else Kind.BAD_SETUP,

@@ -59,7 +59,7 @@ def _run(task: Definition, inputs: dict[str, Any], ctx: FlyteContext, guard: Res
     folder = Path(tempfile.mkdtemp(prefix="elastic-", dir=ctx.file_access.local_sandbox_dir))
     checkpoints = checkpoint_prefix(ctx, ctx.user_space_params.output_metadata_prefix if settings.in_pod else folder)
     (folder / "downloads").mkdir()
-    context = TaskContext.of(ctx, checkpoints, folder / "downloads", task.secrets)
+    context = TaskContext.of(ctx, checkpoints, folder / "downloads", task.secrets, settings.join_timeout)
     with contextlib.ExitStack() as stack:
         launchers = _launchers(task, Invocation(task.function, inputs), settings, environment, context, folder, stack)
         job = Job(ctx, settings, [(each.node, each) for each in launchers], checkpoints)

@@ -1,0 +1,83 @@
+"""A real S3 server on loopback, behind a proxy that counts its requests and can make it slow or take it down."""
+
+import asyncio
+import contextlib
+import os
+import re
+import subprocess
+import threading
+import urllib.request
+import uuid
+
+from flytekit.configuration import S3Config
+
+from .flyte import wait_until
+from .hosts import free_port
+
+_REQUEST = re.compile(rb"(GET|PUT|HEAD|POST|DELETE) (/\S*) HTTP/1")
+
+
+class Proxy:
+    def __init__(self, port):
+        self._port, self._loop = port, asyncio.new_event_loop()
+        self.latency, self.is_down, self.requests, self.refused = 0, False, [], 0
+        self._server = self._loop.run_until_complete(asyncio.start_server(self._serve, "127.0.0.1", 0))
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        self.config = S3Config(
+            endpoint=f"http://127.0.0.1:{self._server.sockets[0].getsockname()[1]}",
+            access_key_id="tester",
+            secret_access_key=uuid.uuid4().hex,
+        )
+        keys = ("endpoint", "access_key_id", "secret_access_key")
+        self.environment = {f"FLYTE_AWS_{key.upper()}": getattr(self.config, key) for key in keys}
+
+    async def _serve(self, reader, writer):
+        with contextlib.suppress(OSError, asyncio.CancelledError):
+            answers, requests = await asyncio.open_connection("127.0.0.1", self._port)
+            await asyncio.gather(self._copy(reader, requests), self._copy(answers, writer))
+
+    async def _copy(self, reader, writer):
+        with contextlib.closing(writer):
+            while data := await reader.read(2**20):
+                if request := _REQUEST.match(data):
+                    if self.is_down:
+                        self.refused += 1
+                        return
+                    self.requests.append(b" ".join(request.groups()).decode())
+                    await asyncio.sleep(self.latency)
+                writer.write(data)
+                await writer.drain()
+
+    def close(self):
+        async def end():
+            self._server.close()
+            others = asyncio.all_tasks() - {asyncio.current_task()}
+            await asyncio.gather(*[each for each in others if each.cancel()], return_exceptions=True)
+
+        asyncio.run_coroutine_threadsafe(end(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+
+@contextlib.contextmanager
+def serving(folder):
+    """Its one bucket is named "bucket"."""
+    (folder / "bucket").mkdir(parents=True)
+    port = free_port()
+
+    def is_up():
+        with contextlib.suppress(OSError):
+            return urllib.request.urlopen(f"http://127.0.0.1:{port}/minio/health/cluster", timeout=5)
+
+    with contextlib.closing(Proxy(port)) as proxy:
+        variables = {"MINIO_ROOT_USER": "tester", "MINIO_ROOT_PASSWORD": proxy.config.secret_access_key}
+        variables |= {"MINIO_BROWSER": "off", "MINIO_UPDATE": "off", "HOME": str(folder)}
+        command = ["minio", "server", "--quiet", "--address", f"127.0.0.1:{port}", folder]
+        with subprocess.Popen(command, env=os.environ | variables) as server:
+            try:
+                wait_until(is_up, "minio")
+                yield proxy
+            finally:
+                server.kill()

@@ -1,0 +1,132 @@
+"""The blob store: creating an object once, outages, and permissions."""
+
+import asyncio
+import errno
+import re
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from flytekit.configuration import DataConfig
+from flytekit.core.data_persistence import FileAccessProvider
+
+from flytekitplugins.torchelastic import RetryableError
+from flytekitplugins.torchelastic.checkpoint.manager import CheckpointManager
+from flytekitplugins.torchelastic.controller.job_state import JobStore, Owner
+from flytekitplugins.torchelastic.core.blobs import Blobs, ThreadedBlobs
+from flytekitplugins.torchelastic.core.records import History
+from flytekitplugins.torchelastic.core.retry import remote_call
+from tests.harness.flyte import Attempt, wait_until
+from tests.harness.operator import Job
+
+
+@pytest.fixture
+def remote(s3, tmp_path):
+    return FileAccessProvider(tmp_path, "s3://bucket", DataConfig(s3=s3.config)), f"s3://bucket/{uuid.uuid4().hex}"
+
+
+@pytest.fixture(params=["folder", "s3"])
+def store(request, tmp_path):
+    if request.param == "s3":
+        return request.getfixturevalue("remote")
+    return FileAccessProvider(tmp_path, str(tmp_path)), str(tmp_path / "store")
+
+
+def test_of_eight_pods_that_take_over_at_once_one_wins_and_all_know_which(store):
+    files, prefix = store
+
+    async def race():
+        pods = [JobStore(ThreadedBlobs(Blobs(files)), prefix) for _ in range(8)]
+        takeovers = (pod.take_over(Owner("node", str(number)), History()) for number, pod in enumerate(pods))
+        return await asyncio.gather(*takeovers), {pod.state.owner.id for pod in pods}
+
+    with ThreadPoolExecutor(1) as thread:
+        won, owners = thread.submit(asyncio.run, race()).result()
+    assert sum(won) == 1 and owners == {str(won.index(True))}
+
+
+def test_a_store_that_knows_no_conditional_write_gets_a_plain_one(store, mocker):
+    blobs, write = Blobs(store[0]), Blobs.write
+
+    def plain_only(self, uri, data, mode="overwrite"):
+        if mode == "create":
+            raise OSError(errno.ENOSYS, "A header you provided implies functionality that is not implemented")
+        write(self, uri, data)
+
+    mocker.patch.object(Blobs, "write", plain_only)
+    assert [blobs.create(f"{store[1]}/a", data) for data in (b"1", b"2")] == [None, b"1"]
+
+
+def test_a_task_that_never_saves_needs_no_permission_to_delete(store, mocker):
+    blobs, write = Blobs(store[0]), Blobs.write
+
+    def as_on_gcs(self, uri, *arguments):
+        if self.read(uri) is not None:
+            raise OSError(f"Forbidden: {uri} does not have storage.objects.delete access")
+        write(self, uri, *arguments)
+
+    mocker.patch.object(Blobs, "write", as_on_gcs)
+    remove = mocker.patch.object(Blobs, "remove")
+    for _controller in range(2):
+        manager = CheckpointManager(blobs, store[1], None, None)
+        assert [manager.begin_round(2).saves for _ in range(2)] == [[], []]
+        manager.close(succeeded=True)
+    assert not remove.called
+
+
+@pytest.mark.parametrize(
+    "error", [PermissionError("denied"), OSError("Forbidden: a"), FileNotFoundError(), OSError(errno.ENOSPC, "full")]
+)
+def test_an_error_that_waiting_cannot_cure_is_left_as_it_is(error):
+    with pytest.raises(OSError) as caught, remote_call("read", "s3://a"):
+        raise error
+    assert caught.value is error
+
+
+def test_an_outage_that_lasts_gives_a_retryable_error_with_the_operation_and_the_address(remote, s3, capfd, mocker):
+    files, prefix = remote
+    mocker.patch.object(type(files.get_filesystem("s3")), "retries", 1)
+    blobs, s3.is_down = Blobs(files, patience=0.1), True
+    with pytest.raises(RetryableError, match=f"failed to write {prefix}/a: "):
+        blobs.write(f"{prefix}/a", "1")
+    mocker.patch.object(type(files.get_filesystem("s3")), "rm", side_effect=ConnectionError)
+    blobs.remove(prefix)
+    assert f"WARNING {prefix} was not deleted" in capfd.readouterr().err
+
+
+def test_on_s3_a_save_and_an_output_wait_out_outages_and_the_checkpoint_outlives_a_restart_and_a_retry(
+    s3, elastic, tmp_path
+):
+    body = """
+        checkpoint = flytekit.current_context().checkpoint
+        trail = (checkpoint.read() or b"").decode() + f"[{os.environ['FLYTE_ATTEMPT_NUMBER']}.{attempt}]"
+        if os.environ["FLYTE_ATTEMPT_NUMBER"] == "0":
+            checkpoint.write(trail.encode())
+            os.abort()
+        for step in ("save", "return"):
+            Path(folder, step).touch()
+            while Path(folder, step).exists():
+                time.sleep(0.02)
+            if step == "save":
+                checkpoint.write(b"more")
+        Path(folder, "trail").write_text(trail)
+        return FlyteFile(f"{folder}/trail")
+        """
+    work, raw = elastic(body, "FlyteFile", takes="folder: str", max_restarts=1), f"s3://bucket/{uuid.uuid4().hex}"
+    first = Attempt(tmp_path, work, {"folder": str(tmp_path)}, raw=raw)
+    # The client's own retries would only make the outages longer.
+    environment = s3.environment | {"AWS_MAX_ATTEMPTS": "1"}
+    with Job(first, environment=environment) as job:
+        assert job.start().finish().retryable
+    second = Attempt(tmp_path, work, {"folder": str(tmp_path)}, number=1, previous=first, raw=raw)
+    with Job(second, environment=environment).start() as job:
+        for step, address in (("save", "_flytecheckpoints"), ("return", "/trail")):
+            wait_until((tmp_path / step).exists, step)
+            s3.is_down = True
+            (tmp_path / step).unlink()
+            wait_until(lambda address=address: re.search(f"failed to .*{address}.* Trying again", job.log()), "a wait")
+            s3.is_down = False
+        uri = job.finish().outputs["o0"].remote_source
+    files = FileAccessProvider(tmp_path, raw, DataConfig(s3=s3.config))
+    assert Blobs(files).read(uri) == b"[0.0][0.1][1.0]" and not list(Path(tmp_path).glob("raw-*"))
