@@ -115,7 +115,7 @@ def test_exiting_0_is_no_result(elastic):
         assert elastic(leave, "None")() is None
 
 
-def test_as_flyte_shows_it_a_huge_deep_error_after_many_rounds_is_60_lines_with_no_secret(elastic, tmp_path):
+def test_as_flyte_shows_it_a_huge_deep_error_after_some_rounds_is_60_lines_with_no_secret(elastic, tmp_path):
     body = """
         secret = flytekit.current_context().secrets.get("group", "key")
         def ping(depth):
@@ -128,16 +128,13 @@ def test_as_flyte_shows_it_a_huge_deep_error_after_many_rounds_is_60_lines_with_
         """
     (tmp_path / "group").mkdir()
     (tmp_path / "group" / "key").write_text("from-a-file")
-    work = elastic(body, "None", task="secret_requests=[Secret('group', 'key')], enable_deck=True", max_restarts=12)
+    work = elastic(body, "None", task="secret_requests=[Secret('group', 'key')], enable_deck=True", max_restarts=3)
     environment = {"FLYTE_SECRETS_DEFAULT_DIR": str(tmp_path), "HF_TOKEN": "from-a-variable"}
     job = operator.run(Attempt(tmp_path, work), environment=environment)
     error = job.result.error
     assert len(error.splitlines()) <= 60 and len(error) < 10_000
     assert (
-        "Round 13 failed" in error
-        and "Round 1 failed" in error
-        and "ping(100)" in error
-        and "raise ValueError" in error
+        "Round 4 failed" in error and "Round 1 failed" in error and "ping(100)" in error and "raise ValueError" in error
     )
     for shown in (error, job.log(), (job.attempt.prefix / "deck.html").read_text()):
         assert "key [secret] [secret]" in shown and "from-a-" not in shown

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 
 import pytest
 
@@ -176,3 +177,27 @@ def test_an_outage_of_the_blob_store_is_waited_out_whenever_it_comes(begins):
 def test_training_outlasts_an_outage_that_is_longer_than_the_join_timeout():
     scenario = Scenario(faults=[Fault(20, "outage", seconds=200)], seconds=300, options={"join_timeout": 60})
     assert outcome(scenario.run()) == ("outputs.pb", [2], 0)
+
+
+def test_staggered_newcomers_are_taken_in_together():
+    cluster = Scenario(1, 32, arrivals={node: 40 + 8 * node for node in range(1, 32)}, seconds=330).run()
+    assert outcome(cluster) == ("outputs.pb", [1, 32], 0)
+
+
+def test_a_newcomer_is_taken_in_after_the_last_call_if_the_job_is_not_full():
+    cluster = Scenario(1, 3, arrivals={1: 60, 2: None}, seconds=100).run()
+    assert [each.began for each in cluster.training.rounds.values()][1] == pytest.approx(93, abs=32)
+    assert outcome(cluster) == ("outputs.pb", [1, 2], 0)
+
+
+def test_a_node_that_keeps_coming_and_going_is_held_back_until_it_stays():
+    cluster = Scenario(1, 2, faults=[Fault(20 + 48 * turn, "flap", 1) for turn in range(6)], seconds=1000).run()
+    assert outcome(cluster) == ("outputs.pb", [2, 1, 2, 1, 2], 0)
+
+
+def test_a_bug_that_fails_at_once_is_tried_ever_more_slowly_and_one_that_lets_the_job_save_is_not():
+    rounds = Scenario(2, 2, 20, [Fault(0, "bug in every round")]).run().training.rounds.values()
+    pauses = [later.began - earlier.began for earlier, later in itertools.pairwise(rounds)]
+    assert max(pauses[:3]) < 3 and min(pauses[-5:]) >= 10
+    rounds = Scenario(2, 2, 20, [Fault(10 * turn, "bug") for turn in range(2, 12)], seconds=90).run().history.rounds
+    assert max(later.started - earlier.ended for earlier, later in itertools.pairwise(rounds)) < 3

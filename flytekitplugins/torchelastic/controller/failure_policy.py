@@ -12,6 +12,7 @@ from ..core.settings import Settings
 from ..diagnosis import hang
 
 _FIRST_ROUNDS, _LATEST_ROUNDS = 2, 200
+_QUICK, _FREE_QUICK_FAILURES, _LONGEST_BACKOFF = 30, 3, 10
 _LOSSES = {
     Loss.PREEMPTED: "was told to stop (SIGTERM), as by a preemption",
     Loss.DIED: "was lost: its container or its machine died",
@@ -97,3 +98,18 @@ def inherit(history: History, node: str, loss: Loss, settings: Settings, time: f
 
 def is_decided(history: History, settings: Settings) -> bool:
     return history.succeeded or history.startup_failure is not None or history.restarts > settings.max_restarts
+
+
+def is_quick_failure(round_: Round) -> bool:
+    is_bug = round_.spends_restart and not is_loss(round_)
+    return is_bug and (round_.ended or 0) - round_.started < _QUICK
+
+
+def is_loss(round_: Round) -> bool:
+    return round_.failure is not None and round_.failure.kind in (Kind.NODE_LOST, Kind.PREEMPTED)
+
+
+def backoff(quick_failures: int) -> float:
+    """The pause before the next round."""
+    excess = min(quick_failures - _FREE_QUICK_FAILURES, 10)
+    return min(0.25 * 2**excess, _LONGEST_BACKOFF) if excess > 0 else 0

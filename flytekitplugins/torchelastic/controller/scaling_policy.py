@@ -6,7 +6,10 @@ from dataclasses import replace
 
 from ..core import text
 from ..core.records import Failure, Kind
-from .state import State
+from .state import Member, Phase, State
+
+_SHORT_STAY, _FIRST_HOLD, _LONGEST_HOLD = 120, 30, 600
+_MOST_LAST_CALLS = 10
 
 
 def present(state: State) -> list[int]:
@@ -23,8 +26,27 @@ def _names(state: State, agents: list[int]) -> list[str]:
     return [state.members[agent].name for agent in agents]
 
 
+def _hold(state: State, name: str) -> float:
+    """How long a node that keeps coming and going must stay before the job stops for it again."""
+    stays = state.short_stays.get(name, 0)
+    return 0 if stays < 2 else min(_FIRST_HOLD * 2 ** min(stays - 2, 10), _LONGEST_HOLD)
+
+
+def short_stays(state: State, leaver: Member) -> dict[str, int]:
+    is_short = state.now - leaver.came_at < _hold(state, leaver.name) + _SHORT_STAY
+    return state.short_stays | {leaver.name: state.short_stays.get(leaver.name, 0) + 1 if is_short else 0}
+
+
 def ready(state: State) -> list[int]:
-    return [agent for agent in present(state) if state.members[agent].status.ready][: state.settings.max_nodes]
+    """A node that is being held back counts only where the minimum needs it."""
+    members = {agent: state.members[agent] for agent in present(state) if state.members[agent].status.ready}
+    steady = [
+        agent
+        for agent, member in members.items()
+        if agent in state.participants or state.now - member.came_at >= _hold(state, member.name)
+    ]
+    is_needed = state.phase is Phase.GATHERING and len(steady) < state.settings.min_nodes
+    return (list(members) if is_needed else steady)[: state.settings.max_nodes]
 
 
 def has_quorum(state: State) -> bool:
@@ -94,7 +116,10 @@ def waiting_for(state: State) -> str:
 
 
 def newcomers(state: State) -> list[str]:
-    """The nodes for which the running round should stop now."""
-    if len(state.participants) >= state.settings.max_nodes:
+    """The nodes for which the running round should stop now: once the job is full, or no more have come for a while."""
+    room, last_call = state.settings.max_nodes - len(state.participants), state.settings.last_call_timeout
+    if room <= 0 or not (agents := [agent for agent in ready(state) if agent not in state.participants]):
         return []
-    return _names(state, [agent for agent in ready(state) if agent not in state.participants])
+    waits = [state.now - state.members[agent].came_at for agent in agents]
+    is_due = len(agents) >= room or min(waits) >= last_call or max(waits) >= _MOST_LAST_CALLS * last_call
+    return _names(state, agents) if is_due else []

@@ -27,6 +27,7 @@ class Member:
     hello: Hello
     status: Status
     heard_at: float
+    came_at: float
 
     @property
     def name(self) -> str:
@@ -55,6 +56,11 @@ class State:
     successor: str | None = None
     waiting_for: str = ""
     quorum_since: float | None = None
+    short_stays: dict[str, int] = field(default_factory=dict)
+    """How often in a row each node has gone soon after it came."""
+    checkpoint: int | None = None
+    quick_failures: int = 0
+    """How many rounds in a row have failed soon after their start, with no new checkpoint."""
 
     # The current or last round.
     participants: dict[int, NodeInfo] = field(default_factory=dict)

@@ -63,7 +63,9 @@ class _Step:
                     return
             case events.Disconnected(agent) if agent in state.members:
                 self._remove(agent, Loss.DIED)
-            case events.Prepared(round_id, port):
+            case events.Prepared(round_id, port, checkpoint):
+                state.quick_failures *= checkpoint == state.checkpoint
+                state.checkpoint = checkpoint
                 self._start_round(round_id, port)
             case events.PreparationFailed(error):
                 problem = Failure(Kind.BAD_NODE, error, node=state.name)
@@ -98,7 +100,7 @@ class _Step:
                 state.replaced |= {member.hello.agent}
             if member.name == hello.node.name:
                 self._remove(other, Loss.DIED)
-        state.members = state.members | {agent: Member(hello, Status(), state.now)}
+        state.members = state.members | {agent: Member(hello, Status(), state.now, state.now)}
         state.nodes = state.nodes | {hello.node.name: hello.node}
 
     def _hear(self, agent: int, message: Message) -> bool:
@@ -125,6 +127,7 @@ class _Step:
     def _remove(self, agent: int, loss: Loss) -> None:
         state, member = self.state, self.state.members[agent]
         state.members = {other: each for other, each in state.members.items() if other != agent}
+        state.short_stays = scaling_policy.short_stays(state, member)
         self.actions.append(Disconnect(agent))
         if state.phase in _IN_ROUND and agent in state.busy:
             state.reports = state.reports | {agent: Report(Loss.PREEMPTED if member.status.leaving else loss)}
@@ -153,6 +156,8 @@ class _Step:
         elif successor := scaling_policy.successor(state):
             state.successor = successor
             self._enter(Phase.RESIGNED)
+        elif state.now - state.since < failure_policy.backoff(state.quick_failures):
+            state.waiting_for = "Pausing, as the last rounds all failed at once."
         elif agents := scaling_policy.next_round(state):
             self._prepare_round(agents)
         else:
@@ -235,8 +240,10 @@ class _Step:
         if state.stalled and round_.failure and round_.failure.kind is Kind.NODE_LOST:
             round_ = failure_policy.lose(round_, {state.name: Loss.SILENT}, settings)
         state.history = failure_policy.record(state.history, round_)
+        state.quick_failures = (state.quick_failures + 1) * failure_policy.is_quick_failure(round_)
         if round_.failure:
-            used = f" Starting again ({state.history.restarts} of max_restarts={settings.max_restarts} used)."
+            pause = f" in {seconds:g} s" if (seconds := failure_policy.backoff(state.quick_failures)) else ""
+            used = f" Starting again{pause} ({state.history.restarts} of max_restarts={settings.max_restarts} used)."
             sequel = "" if failure_policy.is_decided(state.history, settings) else used
             self.actions.append(Log(WARNING, f"{failure.headline(round_).rstrip('.')}.{sequel}"))
         self.actions.append(Save(state.history))
