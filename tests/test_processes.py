@@ -51,6 +51,17 @@ def test_a_killed_fork_server_is_replaced(elastic):
     assert elastic(body, max_restarts=1)() == 1
 
 
+def test_a_stopped_fork_server_is_replaced(elastic, mocker):
+    for name in (
+        "controller.step._START_PATIENCE",
+        "agent.agent._ABANDON_START_AFTER",
+        "agent.worker_group._KILL_PATIENCE",
+    ):
+        mocker.patch(f"flytekitplugins.torchelastic.{name}", 1)
+    body = "if attempt == 0:\n    os.kill(os.getppid(), signal.SIGSTOP)\n    raise KeyError\nreturn attempt"
+    assert elastic(body, max_restarts=2)() == 2
+
+
 def test_a_worker_ends_as_a_script_would(elastic, tmp_path):
     body = """
         import atexit, builtins, threading

@@ -201,3 +201,9 @@ def test_a_bug_that_fails_at_once_is_tried_ever_more_slowly_and_one_that_lets_th
     assert max(pauses[:3]) < 3 and min(pauses[-5:]) >= 10
     rounds = Scenario(2, 2, 20, [Fault(10 * turn, "bug") for turn in range(2, 12)], seconds=90).run().history.rounds
     assert max(later.started - earlier.ended for earlier, later in itertools.pairwise(rounds)) < 3
+
+
+def test_a_round_that_never_starts_has_a_deadline_and_names_the_node():
+    cluster = Scenario(2, 2, 2, [Fault(19, "wedge", 1), Fault(20, "bug")]).run()
+    assert cluster.history.rounds[1].failure.summary == "node job-worker-1 did not start its workers in 60 s"
+    assert outcome(cluster) == ("outputs.pb", [2, 2, 2], 2)

@@ -15,7 +15,7 @@ from .cluster import PREFIX, Cluster
 LIMIT = 6000
 # A job must not notice these.
 HARMLESS = ("short freeze", "short partition", "outage")
-HARMFUL = ("bug", "crash", "kill", "preempt", "lose machine", "freeze", "partition", "abandon", "flap")
+HARMFUL = ("bug", "crash", "kill", "preempt", "lose machine", "freeze", "partition", "abandon", "flap", "wedge")
 
 
 @dataclass

@@ -33,12 +33,12 @@ from typing import Any, NoReturn
 import psutil
 
 from ..core.log import log
-from ..core.settings import IMPORT_PATIENCE
 from ..diagnosis import gpus
 from ..errors import ElasticError, RetryableError
 from ..worker import main as worker
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_IMPORT_PATIENCE = 900
 # The first optimizer imports torch._dynamo, which takes seconds.
 _ALWAYS_PRELOADED = ("torch", "torch.distributed", "torch._dynamo")
 
@@ -97,8 +97,8 @@ class ForkServer:
             self._launch()
         if self._ready:
             return
-        if not await self._readable(IMPORT_PATIENCE):
-            raise RetryableError(f"Importing torch and {self._preload} has not ended in {IMPORT_PATIENCE} s.")
+        if not await self._readable(_IMPORT_PATIENCE):
+            raise RetryableError(f"Importing torch and {self._preload} has not ended in {_IMPORT_PATIENCE} s.")
         try:
             error, note = self._connection.recv()
         except (EOFError, OSError):

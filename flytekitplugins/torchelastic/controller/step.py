@@ -29,6 +29,7 @@ from .state import Action, Disconnect, Event, Log, Member, Phase, Prepare, Save,
 _STACKS_PATIENCE = 5.0
 # Beyond the grace period: settling, dumping stacks, and waiting for killed workers.
 _STOP_MARGIN = 30.0
+_START_PATIENCE = 60.0
 _IN_ROUND = (Phase.PREPARING, Phase.RUNNING, Phase.STOPPING)
 
 
@@ -51,6 +52,7 @@ class _Step:
             self.state.members = {
                 agent: replace(member, heard_at=member.heard_at + pause) for agent, member in state.members.items()
             }
+            self.state.since += pause
             self.state.stalled |= pause > self.settings.lease
 
     def take(self, event: Event) -> None:
@@ -121,7 +123,7 @@ class _Step:
                 state.stacks = state.stacks | {agent: dumps}
             case RoundEnded(report) if is_busy:
                 state.reports = state.reports | {agent: report}
-                state.members[agent] = replace(state.members[agent], status=replace(status, ready=False))
+                state.members[agent] = replace(state.members[agent], status=Status(leaving=status.leaving))
         return True
 
     def _remove(self, agent: int, loss: Loss) -> None:
@@ -212,7 +214,11 @@ class _Step:
     def _watch(self) -> None:
         state = self.state
         statuses = [state.members[agent].status for agent in state.busy]
-        if not all(status.running for status in statuses):
+        if late := [state.members[agent].name for agent in state.busy if not state.members[agent].status.running]:
+            if state.now - state.since > _START_PATIENCE:
+                summary = f"node {text.listing(late)} did not start its workers in {_START_PATIENCE:g} s"
+                state.finding = Failure(Kind.HANG, summary, node=late[0])
+                self._stop("", StopReason.FAULT)
             return
         activities = [status.activity for status in statuses]
         ended = [report.activity for report in state.reports.values()]

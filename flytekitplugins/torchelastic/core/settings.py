@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-IMPORT_PATIENCE = 900
-
 
 @dataclass(frozen=True)
 class Settings:
