@@ -207,3 +207,11 @@ def test_a_round_that_never_starts_has_a_deadline_and_names_the_node():
     cluster = Scenario(2, 2, 2, [Fault(19, "wedge", 1), Fault(20, "bug")]).run()
     assert cluster.history.rounds[1].failure.summary == "node job-worker-1 did not start its workers in 60 s"
     assert outcome(cluster) == ("outputs.pb", [2, 2, 2], 2)
+
+
+@pytest.mark.parametrize(("low", "high"), [(2, 2), (4, 4), (2, 4), (1, 3)])
+def test_a_job_that_is_suspended_and_resumed_spends_nothing(low, high):
+    for seed in range(10):
+        faults = [Fault(20, "suspend"), Fault(100, "suspend")]
+        cluster = Scenario(low, high, 0, faults, seconds=60, seed=seed).run()
+        assert (list(cluster.result), cluster.history.restarts) == (["outputs.pb"], 0)

@@ -1,6 +1,5 @@
 """Faults as data, seeded scenarios of them, and what must hold after any scenario."""
 
-import collections
 import logging
 import random
 from dataclasses import dataclass, field
@@ -15,7 +14,19 @@ from .cluster import PREFIX, Cluster
 LIMIT = 6000
 # A job must not notice these.
 HARMLESS = ("short freeze", "short partition", "outage")
-HARMFUL = ("bug", "crash", "kill", "preempt", "lose machine", "freeze", "partition", "abandon", "flap", "wedge")
+HARMFUL = (
+    "bug",
+    "crash",
+    "kill",
+    "preempt",
+    "lose machine",
+    "freeze",
+    "partition",
+    "abandon",
+    "flap",
+    "wedge",
+    "suspend",
+)
 
 
 @dataclass
@@ -92,7 +103,7 @@ def _strike(cluster, fault):
             cluster.bucket.outages += 1
             after(seconds, lambda: setattr(cluster.bucket, "outages", cluster.bucket.outages - 1))
         case "suspend":
-            cluster.suspend(seconds)
+            cluster.suspend(35 + seconds)
         case "import fails" | "crash loop":
             nodes = cluster.broken if fault.kind == "import fails" else cluster.crashing
             nodes.add(fault.node)
@@ -147,11 +158,15 @@ def _check_budget(scenario, cluster):
     """The table in docs/failures.md."""
     history, real = cluster.history, {each.number: each for each in cluster.training.rounds.values()}
     harmful = [fault for fault in scenario.faults if fault.kind not in HARMLESS]
-    struck = collections.Counter(f"job-worker-{fault.node}" for fault in harmful if fault.kind != "bug")
+    struck = {f"job-worker-{fault.node}" for fault in harmful if fault.kind != "bug"}
+    if "suspend" in {fault.kind for fault in harmful} or cluster.condition != rules.SUCCEEDED:
+        struck |= {pod.name for pod in cluster.everyone if pod.deleted}
     assert history.restarts <= scenario.max_restarts + 1, "more restarts than the budget"
     for round_ in history.rounds:
         had_bug, failure = round_.number in real and real[round_.number].had_bug, round_.failure
-        if failure and failure.kind in (Kind.NODE_LOST, Kind.PREEMPTED):
+        if failure and "all its pods" in failure.summary:
+            assert not round_.spends_restart and len(struck) >= round_.nodes, "a loss passed for a suspension"
+        elif failure and failure.kind in (Kind.NODE_LOST, Kind.PREEMPTED):
             # A controller that is cut off cannot tell that from the loss of all others.
             if "the network" not in failure.summary or not {"partition", "abandon"} & {each.kind for each in harmful}:
                 assert failure.node in struck, f"the wrong node is blamed: {failure.summary}"

@@ -10,6 +10,7 @@ from ..core.protocol import StopReason
 from ..core.records import Failure, History, Kind, Loss, Report, Round, StackDump
 from ..core.settings import Settings
 from ..diagnosis import hang
+from .state import State
 
 _FIRST_ROUNDS, _LATEST_ROUNDS = 2, 200
 _QUICK, _FREE_QUICK_FAILURES, _LONGEST_BACKOFF = 30, 3, 10
@@ -98,6 +99,26 @@ def inherit(history: History, node: str, loss: Loss, settings: Settings, time: f
 
 def is_decided(history: History, settings: Settings) -> bool:
     return history.succeeded or history.startup_failure is not None or history.restarts > settings.max_restarts
+
+
+def _spent_on_loss(history: History) -> bool:
+    last = history.rounds[-1] if history.rounds and not history.startup_failure else None
+    return last is not None and last.spends_restart and is_loss(last)
+
+
+def may_be_suspension(state: State) -> bool:
+    """A suspended job's pods are told to stop one after the other, and then all are made again."""
+    quiet_for = state.now - max(state.since, state.departed_at)
+    is_open = not state.has_survivor or quiet_for < state.settings.keep_alive_interval
+    return bool(state.settings.endpoint) and _spent_on_loss(state.history) and is_open
+
+
+def forgive_suspension(state: State) -> History:
+    """A round that all its pods left together spends nothing."""
+    if state.has_survivor or not _spent_on_loss(state.history):
+        return state.history
+    failure = Failure(Kind.PREEMPTED, "all its pods were stopped, as when a job is suspended")
+    return record(state.history, replace(state.history.rounds[-1], failure=failure, spends_restart=False))
 
 
 def is_quick_failure(round_: Round) -> bool:

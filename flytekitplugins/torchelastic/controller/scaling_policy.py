@@ -61,7 +61,7 @@ def awaited(state: State) -> int:
     if state.participants:
         count = len(state.participants.keys() & set(_healthy(state)) | set(ready(state)))
     elif rounds:
-        count = rounds[-1].nodes - 1
+        count = rounds[-1].nodes - state.has_survivor
     else:
         count = settings.max_nodes - (len(present(state)) - len(_healthy(state)))
     return max(count, settings.min_nodes)

@@ -56,6 +56,8 @@ class State:
     successor: str | None = None
     waiting_for: str = ""
     quorum_since: float | None = None
+    departed_at: float = 0.0
+    """When a node last said that it was leaving."""
     short_stays: dict[str, int] = field(default_factory=dict)
     """How often in a row each node has gone soon after it came."""
     checkpoint: int | None = None
@@ -74,6 +76,11 @@ class State:
     report_wait_at: float = hang.REPORT_AFTER
     stacks_asked_at: float | None = None
     stacks: dict[int, list[StackDump]] = field(default_factory=dict)
+
+    @property
+    def has_survivor(self) -> bool:
+        """Whether any pod is known to have been in an earlier round."""
+        return bool(self.participants) or any(member.hello.has_run for member in self.members.values())
 
     @property
     def busy(self) -> list[int]:

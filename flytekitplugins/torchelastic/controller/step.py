@@ -114,6 +114,8 @@ class _Step:
         match message:
             case Status():
                 self.actions.append(Send(agent, Heartbeat(state.waiting_for)))
+                if status.leaving and not member.status.leaving:
+                    state.departed_at = state.now
                 if status.leaving and is_busy:
                     self._stop(member.name, StopReason.RESIZE)
                 return replace(member.status, activity=status.activity) != status
@@ -150,7 +152,7 @@ class _Step:
         state.quorum_since = (state.quorum_since or state.now) if scaling_policy.has_quorum(state) else None
         if state.leaving and not state.history.succeeded:
             self._enter(Phase.RESIGNED)
-        elif failure_policy.is_decided(state.history, settings):
+        elif failure_policy.is_decided(state.history, settings) and not failure_policy.may_be_suspension(state):
             self._enter(Phase.FINISHED)
         elif problem := scaling_policy.startup_failure(state):
             state.history = replace(state.history, startup_failure=problem)
@@ -161,7 +163,9 @@ class _Step:
         elif state.now - state.since < failure_policy.backoff(state.quick_failures):
             state.waiting_for = "Pausing, as the last rounds all failed at once."
         elif agents := scaling_policy.next_round(state):
-            self._prepare_round(agents)
+            state.history = failure_policy.forgive_suspension(state)
+            if not failure_policy.is_decided(state.history, settings):
+                self._prepare_round(agents)
         else:
             state.waiting_for = scaling_policy.waiting_for(state)
 
