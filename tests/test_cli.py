@@ -64,7 +64,7 @@ def test_the_whole_manifest_of_a_job():
                 "nProcPerNode": 8,
                 "maxRestarts": 1,
             },
-            "runPolicy": {"cleanPodPolicy": "All", "ttlSecondsAfterFinished": 60, "backoffLimit": 9},
+            "runPolicy": {"cleanPodPolicy": "All", "ttlSecondsAfterFinished": 60, "backoffLimit": 20},
             "pytorchReplicaSpecs": {"Worker": worker},
         },
     }

@@ -98,17 +98,25 @@ def test_one_node_is_a_plain_pod_however_it_is_spelt(nnodes):
 @pytest.mark.parametrize(
     ("settings", "limit"),
     [
-        ({"nnodes": 2, "max_restarts": 3}, 9),
-        ({"nnodes": "2:4"}, 5),
+        ({"nnodes": 2, "max_restarts": 3}, 14),
+        ({"nnodes": "2:4"}, 16),
         ({"nnodes": 2, "max_restarts": 3, "run_policy": RunPolicy(backoff_limit=2)}, 2),
         ({"nnodes": 2, "max_restarts": 3, "run_policy": RunPolicy(backoff_limit=0)}, 1),
-        ({"nnodes": 2, "max_restarts": 3, "run_policy": RunPolicy(ttl_seconds_after_finished=5)}, 9),
+        ({"nnodes": 2, "max_restarts": 3, "run_policy": RunPolicy(ttl_seconds_after_finished=500)}, 14),
     ],
 )
 def test_pods_are_replaced_within_a_backoff_limit(settings, limit):
     custom = registered(Elastic(**settings)).custom
     assert custom["workerReplicas"]["restartPolicy"] == "RESTART_POLICY_ON_FAILURE"
     assert custom["runPolicy"]["backoffLimit"] == limit
+
+
+def test_pods_that_still_run_at_the_end_are_deleted_unless_the_user_says_otherwise():
+    def policy(*given):
+        return registered(Elastic(2, run_policy=RunPolicy(*given) if given else None)).custom["runPolicy"]
+
+    assert policy() == policy(None) == {"cleanPodPolicy": "CLEANPOD_POLICY_RUNNING"}
+    assert policy(CleanPodPolicy.NONE) == {}
 
 
 def test_task_arguments_work_as_on_any_task(mocker):

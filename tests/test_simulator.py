@@ -3,6 +3,8 @@
 import copy
 import dataclasses
 import itertools
+import math
+import re
 
 import pytest
 
@@ -10,6 +12,7 @@ from flytekitplugins.torchelastic import node
 from flytekitplugins.torchelastic.agent.agent import Agent
 from flytekitplugins.torchelastic.controller import failure_policy, job_state, server, step
 from flytekitplugins.torchelastic.core.records import Kind
+from flytekitplugins.torchelastic.core.retry import async_retrying
 from flytekitplugins.torchelastic.core.settings import Settings
 from tests.simulator.scenario import Fault, Scenario
 
@@ -59,7 +62,7 @@ def success_by_majority(mocker):
 
 
 def a_claim_with_no_race(mocker):
-    async def planted(self, owner, files):
+    async def planted(self, owner, files, first_to_exit):
         for name, content in files.items():
             await self._blobs.create(f"{self._prefix}/{name}", content)
             self._blobs.blobs.writes.append((f"{self._prefix}/{name}", content))
@@ -102,23 +105,38 @@ def a_pod_that_leaves_exits_0(mocker):
     mocker.patch.object(node.Node, "run", planted)
 
 
+def crashes_are_not_counted(mocker):
+    mocker.patch.object(failure_policy, "crash_loop", return_value=None)
+
+
+def a_start_has_no_deadline(mocker):
+    mocker.patch.object(step, "_START_PATIENCE", math.inf)
+
+
+def an_outage_is_not_waited_out(mocker):
+    mocker.patch.object(node, "async_retrying", lambda _, *rest: async_retrying(0, *rest))
+
+
 @pytest.mark.parametrize(
-    ("plant", "finding"),
+    ("plant", "kinds", "finding"),
     [
-        (success_by_majority, "not all ranks"),
-        (a_claim_with_no_race, "more than one result"),
-        (exit_before_the_upload, "exited 0 before"),
-        (a_pod_that_leaves_exits_0, "exited 0 before"),
-        (every_loss_is_charged, "a free loss was charged"),
-        (nobody_takes_over, "never ended"),
-        (agents_wait_less_than_the_lease, "wrong node is blamed"),
+        (success_by_majority, ["crash", "preempt"], "not all ranks"),
+        (a_claim_with_no_race, ["freeze"], "more than one result"),
+        (exit_before_the_upload, None, "exited 0 before"),
+        (a_pod_that_leaves_exits_0, None, "exited 0 before"),
+        (every_loss_is_charged, None, "a free loss was charged"),
+        (nobody_takes_over, ["lose machine"], "never ended"),
+        (agents_wait_less_than_the_lease, ["short freeze"], "wrong node is blamed"),
+        (crashes_are_not_counted, ["crash loop"], "backoff limit"),
+        (a_start_has_no_deadline, ["wedge"], "never ended"),
+        (an_outage_is_not_waited_out, ["outage"], "wrong node is blamed"),
     ],
 )
-def test_a_planted_fault_is_found(mocker, plant, finding):
+def test_a_planted_fault_is_found(mocker, plant, kinds, finding):
     plant(mocker)
     for seed in range(1000):
         try:
-            Scenario.seeded(seed).run()
+            Scenario.seeded(seed, kinds).run()
         except AssertionError as broken:
             if finding in str(broken):
                 return
@@ -215,3 +233,43 @@ def test_a_job_that_is_suspended_and_resumed_spends_nothing(low, high):
         faults = [Fault(20, "suspend"), Fault(100, "suspend")]
         cluster = Scenario(low, high, 0, faults, seconds=60, seed=seed).run()
         assert (list(cluster.result), cluster.history.restarts) == (["outputs.pb"], 0)
+
+
+@pytest.mark.parametrize("bad", [0, 2])
+@pytest.mark.parametrize("kind", ["import fails", "crash loop"])
+@pytest.mark.parametrize("since", [0, 19])
+def test_one_bad_node_does_not_end_a_range(kind, bad, since):
+    cluster = Scenario(2, 3, 0, [Fault(since, kind, bad, None), Fault(20, "kill", bad)], seconds=300).run()
+    assert (list(cluster.result), cluster.history.restarts) == (["outputs.pb"], 0)
+
+
+def test_a_replacement_whose_import_fails_tries_again_and_then_says_why():
+    def run(seconds):
+        return Scenario(2, 2, 1, [Fault(19, "import fails", 1, seconds), Fault(20, "kill", 1)]).run()
+
+    assert outcome(run(10)) == ("outputs.pb", [2, 2], 1)
+    assert error(run(None)) == "bad node: job-worker-1: ImportError"
+
+
+@pytest.mark.parametrize(("low", "arrivals", "within"), [(3, {0: None, 1: None}, 25), (2, {}, 25), (1, {0: None}, 55)])
+def test_an_import_error_that_all_pods_share_is_the_tasks_error_with_no_wait_for_the_others(low, arrivals, within):
+    cluster = Scenario(low, 3, 3, [Fault(0, "import fails", node, None) for node in range(3)], arrivals).run()
+    assert re.fullmatch(r"bad setup: job-worker-\d: ImportError", error(cluster)) and cluster.ended_at < within
+
+
+def test_a_crash_loop_ends_with_our_own_error_that_names_memory():
+    cluster = Scenario(2, 2, 1, [Fault(0, "crash loop", 1, None)], {0: 100}).run()
+    assert error(cluster) == "bad node: the container of job-worker-1 has crashed 4 times"
+    assert "out of memory" in cluster.history.cause.hints[0]
+
+
+def test_the_failing_pod_exits_first_so_that_the_operator_keeps_its_log():
+    for seed in range(10):
+        cluster = Scenario(3, 3, 0, [Fault(20, "bug")], seed=seed).run()
+        assert [pod.name for pod in cluster.pods.values()] == [cluster.history.cause.node]
+
+
+def test_a_waiting_pod_makes_few_blob_requests():
+    for faults in ([], [Fault(10, "partition", 1, 1000)]):
+        cluster = Scenario(3, 3, faults=faults, arrivals={2: None}).run()
+        assert cluster.bucket.requests / cluster.ended_at / 2 < 0.5

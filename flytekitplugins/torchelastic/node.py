@@ -25,6 +25,7 @@ from .core.settings import Settings
 _SLOWEST_POLL = 2.0
 # The other pods exit when the controller's does, which first uploads the deck.
 _DECK_PATIENCE = 15.0
+_EXIT_PATIENCE = 15.0
 
 
 class Leaving(Exception):
@@ -45,11 +46,15 @@ class Node:
     network: Network
     clock: Clock
     shutdown: Shutdown
+    restarts: int = 0
+    """Of this pod's container."""
 
     def __post_init__(self) -> None:
         self._name = self.agents[0].node.name
         self._retrying = lambda: async_retrying(self.settings.join_timeout, self.clock, lambda: self.shutdown.is_urgent)
         self.job = JobStore(self.blobs and RetryingBlobs(self.blobs, self._retrying), self.output_prefix)
+        self.agents[0].has_run = self.restarts > 0
+        self._is_broken = self.agents[0].failure is not None
         self._tenures = 0
         self._leading: asyncio.Future | None = None
         self._reached: tuple[Owner, str] | None = None
@@ -60,6 +65,9 @@ class Node:
         """The controller's last state, if this process is to `store` the result. None if that is stored already."""
         while (state := await self.job.refresh()).result is None:
             if self.shutdown.is_requested:
+                raise Leaving
+            if self._is_broken and failure_policy.tries_again(state.history, self.restarts, self.settings):
+                log.error("This pod could not load the task, though others have. It exits, to try again.")
                 raise Leaving
             owner = state.owner
             # An owner of this name is an earlier container, unless this one has been replaced itself.
@@ -77,8 +85,12 @@ class Node:
     async def store(self, files: Mapping[str, bytes]) -> bool:
         """Whether these files became the result. If another process has stored its own, that is in place."""
         assert self._leading
+        state = self._server.state
+        # The log that matters most is the failing pod's, or else rank 0's.
+        blamed = "" if state.history.succeeded else state.history.cause.node
+        first_to_exit = blamed if any(member.name == blamed for member in state.members.values()) else self._name
         try:
-            await self.job.claim(self._server.owner, files)
+            await self.job.claim(self._server.owner, files, first_to_exit)
         except Superseded:
             if self.job.state.result is None:
                 raise Leaving from None
@@ -87,10 +99,14 @@ class Node:
         return self.job.state.owner == self._server.owner
 
     async def close(self) -> None:
+        """Just before the process exits. The operator keeps only the pods that have ended when it sees the first."""
         if self._leading:
             self._leading.cancel()
             with contextlib.suppress(asyncio.CancelledError, Superseded):
                 await self._leading
+        state = self.job.state
+        if self.settings.cleans_pods and self._reached and state.first_to_exit not in ("", self._name):
+            await self.shutdown.until(lambda: self.shutdown.is_requested, _EXIT_PATIENCE)
 
     async def _lead(self, loss: Loss) -> State | None:
         accepted: asyncio.Queue[Connection] = asyncio.Queue()

@@ -17,10 +17,11 @@ from flytekit.core.node import Node
 from flytekit.core.workflow import WorkflowBase
 from flytekit.extend import TaskPlugins, TaskResolverMixin
 from flytekit.models.task import K8sPod
-from flytekitplugins.kfpytorch import RunPolicy
+from flytekitplugins.kfpytorch import CleanPodPolicy, RunPolicy
 from google.protobuf.json_format import MessageToDict
 
 from .config import Elastic
+from .core.settings import replaces_pods, safe_backoff_limit
 from .errors import ConfigWarning
 from .flyte import _flytekit, review, run
 from .flyte.definition import Definition
@@ -90,14 +91,14 @@ class ElasticTask(_flytekit.FixedConfig, PythonFunctionTask):
         if self.max_nodes == 1:
             return super().get_custom(settings)
         config = self.config
-        replaces_pods = config.max_restarts > 0 or self.min_nodes < self.max_nodes
+        is_replaced = replaces_pods(self.min_nodes, self.max_nodes, config.max_restarts)
         # The wire format has no room for "auto" or "gpu". The pod works those out for itself.
         gpus = self.definition.requested_gpus
         workers = config.nproc_per_node if isinstance(config.nproc_per_node, int) else gpus or 1
         job = pytorch_pb2.DistributedPyTorchTrainingTask(
             worker_replicas=pytorch_pb2.DistributedPyTorchTrainingReplicaSpec(
                 replicas=self.max_nodes,
-                restart_policy=common_pb2.RESTART_POLICY_ON_FAILURE if replaces_pods else None,
+                restart_policy=common_pb2.RESTART_POLICY_ON_FAILURE if is_replaced else None,
             ),
             elastic_config=pytorch_pb2.ElasticConfig(
                 rdzv_backend="c10d",
@@ -106,23 +107,21 @@ class ElasticTask(_flytekit.FixedConfig, PythonFunctionTask):
                 nproc_per_node=workers,
                 max_restarts=config.max_restarts,
             ),
-            run_policy=self._run_policy(replaces_pods),
+            run_policy=self._run_policy(is_replaced),
         )
         return MessageToDict(job)
 
-    def _run_policy(self, replaces_pods: bool) -> common_pb2.RunPolicy | None:
-        if self.config.run_policy is None and not replaces_pods:
-            return None
+    def _run_policy(self, is_replaced: bool) -> common_pb2.RunPolicy:
         policy = self.config.run_policy or RunPolicy()
         backoff_limit = policy.backoff_limit
-        if replaces_pods and backoff_limit is None:
-            # One fault can restart every container, and the operator fails the job on reaching the limit.
-            backoff_limit = min(self.max_nodes * (self.config.max_restarts + 1) + 1, 2**31 - 1)
-        elif replaces_pods and backoff_limit == 0:
+        if is_replaced and backoff_limit is None:
+            backoff_limit = safe_backoff_limit(self.max_nodes, self.config.max_restarts)
+        elif is_replaced and backoff_limit == 0:
             # Flyte drops 0, which would leave no limit at all. To the operator, 1 means the same as 0.
             backoff_limit = 1
         return common_pb2.RunPolicy(
-            clean_pod_policy=policy.clean_pod_policy.value if policy.clean_pod_policy else None,
+            # Otherwise a pod that has not started yet would hold its GPUs for good after the job's end.
+            clean_pod_policy=(policy.clean_pod_policy or CleanPodPolicy.RUNNING).value,
             ttl_seconds_after_finished=policy.ttl_seconds_after_finished,
             active_deadline_seconds=policy.active_deadline_seconds,
             backoff_limit=backoff_limit,

@@ -68,7 +68,8 @@ class Attempt:
     """One attempt at a task, with its prefixes under `folder`."""
 
     def __init__(self, folder, task, inputs=None, number=0, previous=None, raw=None):
-        self.task, self.number, self.previous = task, number, previous
+        """Of a map task, it is the attempt at the first item."""
+        self.task, self.number, self.previous = getattr(task, "python_function_task", task), number, previous
         self.folder, self.template = Path(folder), register(task)
         self.prefix = self.folder / "data" / str(number)
         self.prefix.mkdir(parents=True, exist_ok=True)

@@ -6,7 +6,8 @@ import itertools
 
 
 class Timeline:
-    def __init__(self):
+    def __init__(self, most_events):
+        self._events_left = most_events
         self.now, self.errors = 0.0, []
         self._queue, self._order = [], itertools.count()
 
@@ -19,6 +20,8 @@ class Timeline:
             while self._queue and self._queue[0][0] <= until():
                 self.now, _, action, arguments = heapq.heappop(self._queue)
                 action(*arguments)
+                self._events_left -= 1
+                assert self._events_left, "the job never ended, and is busy"
         finally:
             asyncio._set_running_loop(None)
 

@@ -9,7 +9,7 @@ from flytekit import task
 
 from flytekitplugins.torchelastic import Elastic
 from flytekitplugins.torchelastic.agent.agent import Agent
-from flytekitplugins.torchelastic.agent.launcher import FailedLauncher
+from flytekitplugins.torchelastic.controller import failure_policy
 from flytekitplugins.torchelastic.core.concurrency import Shutdown
 from flytekitplugins.torchelastic.core.records import Failure, Kind, NodeInfo
 from flytekitplugins.torchelastic.core.settings import Settings
@@ -70,8 +70,10 @@ class Pod:
         await asyncio.sleep(cluster.chance.uniform(1, 3))
         launcher = self.launcher = workers.Launcher(cluster.training, info)
         if self.index in cluster.broken:
-            launcher = FailedLauncher(Failure(Kind.BAD_SETUP, f"{self.name}: ImportError", node=self.name))
-        if self.index in cluster.crashing:
+            launcher = Failure(Kind.BAD_SETUP, f"{self.name}: ImportError", node=self.name)
+        if crash_loop := failure_policy.crash_loop(self.name, self.restarts, cluster.settings):
+            launcher = crash_loop
+        elif self.index in cluster.crashing:
             cluster.timeline.after(8, self.end, 137, self.process)
         node = Node(
             cluster.settings,
@@ -83,6 +85,7 @@ class Pod:
             self.interface,
             self.process,
             self.shutdown,
+            self.restarts,
         )
         self.is_listening = True
         if state := await node.run():
@@ -90,7 +93,7 @@ class Pod:
             await self._unguarded(cluster.chance.choice([0.1, 1, 20]))
             await node.store(files)
             await self._unguarded(0.2)
-            await node.close()
+        await node.close()
 
     async def _unguarded(self, seconds):
         """flytekit's own work, during which SIGTERM ends the process."""
@@ -174,7 +177,7 @@ class Cluster:
         self, seed, low, high, max_restarts, seconds, workers_each=2, latency=0.02, is_atomic=True, **timeouts
     ):
         random.seed(seed)
-        self.chance, self.timeline, self.numbers = random.Random(seed), Timeline(), itertools.count(1)
+        self.chance, self.timeline, self.numbers = random.Random(seed), Timeline(200_000 * high), itertools.count(1)
         self.wires, self.bucket = Wires(self.timeline), Bucket(self.timeline, self.chance, latency, is_atomic)
         self.training, self.workers = workers.Training(self.timeline, self.chance, seconds), workers_each
         self.rules = registered_rules(low, high, max_restarts)

@@ -26,6 +26,8 @@ HARMFUL = (
     "flap",
     "wedge",
     "suspend",
+    "import fails",
+    "crash loop",
 )
 
 
@@ -50,11 +52,11 @@ class Scenario:
     options: dict = field(default_factory=dict)
 
     @classmethod
-    def seeded(cls, seed):
+    def seeded(cls, seed, kinds=None):
         chance = random.Random(seed)
         high = chance.choice([2, 2, 3, 4])
         low = chance.choice([high, chance.randint(1, high)])
-        kinds = chance.choice([HARMLESS, HARMFUL, HARMLESS + HARMFUL])
+        kinds = kinds or chance.choice([HARMLESS, HARMFUL, HARMLESS + HARMFUL])
         faults = [
             Fault(chance.uniform(0, 50), chance.choice(kinds), chance.randrange(high), chance.choice([2, 20, 45]))
             for _ in range(chance.randint(1, 4))
@@ -65,6 +67,8 @@ class Scenario:
                 fault.at, fault.seconds = 18 * place + chance.uniform(0, 3), chance.uniform(1, 14)
             elif fault.kind in ("kill", "preempt", "lose machine") and chance.random() < 0.15:
                 fault.seconds = None
+            elif fault.kind in ("import fails", "crash loop") and chance.random() < 0.5:
+                fault.at, fault.seconds = chance.choice([0, fault.at]), None
         arrivals = {index: chance.choice([0, 0, 0, 5, 40]) for index in range(high)}
         options = {"latency": chance.choice([0.02, 0.02, 0.3, 1]), "join_timeout": 150}
         return cls(low, high, chance.choice([0, 1, 3, 3]), faults, arrivals, chance.choice([15, 30]), seed, options)
@@ -151,6 +155,9 @@ def check(scenario, cluster):
     # With no pod left, there is nobody to end the job.
     assert cluster.condition or not cluster.pods, "the job never ended"
     assert cluster.condition != rules.SUCCEEDED or cluster.result, "Flyte found no result"
+    assert cluster.condition != rules.BACKOFF, "the operator's backoff limit ended the job"
+    idle = [pod.name for pod in cluster.pods.values() if pod.is_running]
+    assert not (cluster.condition and idle), f"a minute after the end, these hold their resources: {idle}"
     _check_budget(scenario, cluster)
 
 
@@ -165,7 +172,9 @@ def _check_budget(scenario, cluster):
     for round_ in history.rounds:
         had_bug, failure = round_.number in real and real[round_.number].had_bug, round_.failure
         if failure and "all its pods" in failure.summary:
-            assert not round_.spends_restart and len(struck) >= round_.nodes, "a loss passed for a suspension"
+            had_workers = round_.number in real and real[round_.number].is_whole
+            assert len(struck) >= round_.nodes or not had_workers, "a loss passed for a suspension"
+            assert not round_.spends_restart, "a suspension was charged"
         elif failure and failure.kind in (Kind.NODE_LOST, Kind.PREEMPTED):
             # A controller that is cut off cannot tell that from the loss of all others.
             if "the network" not in failure.summary or not {"partition", "abandon"} & {each.kind for each in harmful}:
@@ -178,5 +187,7 @@ def _check_budget(scenario, cluster):
         else:
             assert not round_.spends_restart, "a resize was charged"
     if "error.pb" in cluster.result_files():
-        assert harmful, f"an error, though nothing went wrong: {cluster.result_files()}"
+        assert harmful or None in scenario.arrivals.values(), (
+            f"an error, though nothing went wrong: {cluster.result_files()}"
+        )
         assert history.startup_failure or history.restarts > scenario.max_restarts, "an error with restarts left"

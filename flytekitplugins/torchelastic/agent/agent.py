@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 from enum import Enum
-from typing import Protocol
+from typing import Protocol, cast
 
 from ..core.concurrency import Changes, Clock, Shutdown, first
 from ..core.log import log
@@ -57,14 +57,26 @@ class Ending(Enum):
 
 class Agent:
     def __init__(
-        self, agent_id: str, node: NodeInfo, launcher: Launcher, settings: Settings, clock: Clock, shutdown: Shutdown
+        self,
+        agent_id: str,
+        node: NodeInfo,
+        launcher: Launcher | Failure,
+        settings: Settings,
+        clock: Clock,
+        shutdown: Shutdown,
     ) -> None:
+        """A pod that could not load the task has that failure in place of a launcher."""
         self.id, self.node = agent_id, node
-        self._launcher, self._settings, self._clock, self._shutdown = launcher, settings, clock, shutdown
+        self._launcher, self._settings, self._clock, self._shutdown = (
+            cast(Launcher, launcher),
+            settings,
+            clock,
+            shutdown,
+        )
         self._changes = Changes()
         self._group: WorkerGroup | None = None
-        self._failure: Failure | None = None
-        self._has_run = False
+        self.failure = launcher if isinstance(launcher, Failure) else None
+        self.has_run = False
 
     async def serve(self, connection: Connection, controller: str) -> Ending:
         """When it returns, the workers are gone."""
@@ -72,7 +84,7 @@ class Agent:
         self._round: StartRound | None = None
         self._reasons: list[StopReason] = []
         self._waiting_for = ""
-        connection.send(Hello(controller, self.id, self.node, self._has_run))
+        connection.send(Hello(controller, self.id, self.node, self.has_run, self.failure))
         try:
             return await first(self._listen(), self._beat(), self._announce_shutdown(), self._dump(), self._work())
         finally:
@@ -86,7 +98,7 @@ class Agent:
     def _send_status(self) -> None:
         group, leaving = self._group, self._shutdown.is_requested
         activity = group.activity() if group else Activity()
-        self._connection.send(Status(self._ready, self._failure, leaving, group is not None, activity))
+        self._connection.send(Status(self._ready, self.failure, leaving, group is not None, activity))
 
     async def _listen(self) -> Ending:
         ending = Ending.REFUSED
@@ -97,7 +109,7 @@ class Agent:
                     self._waiting_for = waiting_for
                     continue
                 case StartRound():
-                    self._round, self._reasons, self._ready, self._has_run = message, [], False, True
+                    self._round, self._reasons, self._ready, self.has_run = message, [], False, True
                 case StopRound(reason):
                     self._reasons.append(reason)
                 case DumpStacks():
@@ -138,8 +150,8 @@ class Agent:
 
     async def _await_round(self) -> None:
         # A node is not ready before its libraries are imported, or a running job would stop to wait for that.
-        self._failure = self._failure or await self._launcher.prepare()
-        self._ready = self._failure is None
+        self.failure = self.failure or await self._launcher.prepare()
+        self._ready = self.failure is None
         self._send_status()
         await self._changes.until(lambda: self._round, _FIRST_REMINDER)
         while not self._round:

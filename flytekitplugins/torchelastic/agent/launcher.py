@@ -72,16 +72,3 @@ class ProcessLauncher:
         }
         environment = {name: str(value) for name, value in variables.items()}
         return Assignment(self.setup, rank, round_.round_id, self.folder, environment)
-
-
-@dataclass
-class FailedLauncher:
-    """For a pod that never got as far as the task."""
-
-    failure: Failure
-
-    async def prepare(self) -> Failure:
-        return self.failure
-
-    async def start(self, round_: StartRound, store_host: str) -> Workers:
-        raise AssertionError("A node with a startup failure is in no round.")

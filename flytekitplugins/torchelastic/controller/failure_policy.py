@@ -8,12 +8,16 @@ from dataclasses import replace
 from ..core import text
 from ..core.protocol import StopReason
 from ..core.records import Failure, History, Kind, Loss, Report, Round, StackDump
-from ..core.settings import Settings
+from ..core.settings import Settings, crash_limit, replaces_pods
 from ..diagnosis import hang
 from .state import State
 
 _FIRST_ROUNDS, _LATEST_ROUNDS = 2, 200
 _QUICK, _FREE_QUICK_FAILURES, _LONGEST_BACKOFF = 30, 3, 10
+_OOM_HINT = (
+    "One possible cause is running out of memory, which `kubectl describe pod` shows as OOMKilled. "
+    "Then raise Resources(mem=...)."
+)
 _LOSSES = {
     Loss.PREEMPTED: "was told to stop (SIGTERM), as by a preemption",
     Loss.DIED: "was lost: its container or its machine died",
@@ -70,7 +74,9 @@ def lose(round_: Round, losses: Mapping[str, Loss], settings: Settings) -> Round
     loss = next((each for each in losses.values() if each is not Loss.PREEMPTED), Loss.PREEMPTED)
     names = [name for name in losses if losses[name] is loss]
     kind = Kind.PREEMPTED if loss is Loss.PREEMPTED else Kind.NODE_LOST
-    failure = Failure(kind, f"node {text.listing(names)} {_LOSSES[loss]}", node=names[0])
+    failure = Failure(
+        kind, f"node {text.listing(names)} {_LOSSES[loss]}", node=names[0], hints=[_OOM_HINT] * (loss is Loss.DIED)
+    )
     # A range that still has its minimum does what it was asked to.
     spends = round_.nodes - len(losses) < settings.min_nodes
     return replace(round_, failure=failure, spends_restart=spends, succeeded=False)
@@ -95,6 +101,20 @@ def inherit(history: History, node: str, loss: Loss, settings: Settings, time: f
     if history.rounds and (history.rounds[-1].ended is None or history.succeeded):
         return record(history, lose(replace(history.rounds[-1], ended=time), {node: loss}, settings))
     return history
+
+
+def crash_loop(node: str, restarts: int, settings: Settings) -> Failure | None:
+    """Ends a pod's restarts before they reach the backoff limit, at which the operator deletes all pods and logs."""
+    if restarts < crash_limit(settings.max_restarts):
+        return None
+    hints = [_OOM_HINT, f"`kubectl logs --previous {node}` has the log of the last crash."]
+    return Failure(Kind.BAD_NODE, f"the container of {node} has crashed {restarts} times", node=node, hints=hints)
+
+
+def tries_again(history: History, restarts: int, settings: Settings) -> bool:
+    """Whether a pod that could not load the task restarts, as others could. After its last try it stays, to say why."""
+    is_replaced = replaces_pods(settings.min_nodes, settings.max_nodes, settings.max_restarts)
+    return bool(history.rounds) and is_replaced and restarts + 1 < crash_limit(settings.max_restarts)
 
 
 def is_decided(history: History, settings: Settings) -> bool:

@@ -40,6 +40,7 @@ class JobState(Record):
     history: History = field(default_factory=History)
     result: list[str] | None = None
     """The files that Flyte is to read. The owner has stored them, so that any pod can put them in place."""
+    first_to_exit: str = ""
 
 
 class JobStore:
@@ -105,12 +106,12 @@ class JobStore:
                 return
         raise Superseded
 
-    async def claim(self, owner: Owner, files: Mapping[str, bytes]) -> None:
+    async def claim(self, owner: Owner, files: Mapping[str, bytes], first_to_exit: str) -> None:
         """Makes these files the job's one result."""
         assert self._blobs
         for name, content in files.items():
             await self._blobs.create(self._result_file(owner, name), content)
-        await self.amend(owner, result=sorted(files))
+        await self.amend(owner, result=sorted(files), first_to_exit=first_to_exit)
 
     async def publish(self) -> None:
         """Puts the claimed result where Flyte reads it. Whoever does so writes the same bytes."""

@@ -102,7 +102,9 @@ class _Step:
                 state.replaced |= {member.hello.agent}
             if member.name == hello.node.name:
                 self._remove(other, Loss.DIED)
-        state.members = state.members | {agent: Member(hello, Status(), state.now, state.now)}
+        state.members = state.members | {
+            agent: Member(hello, Status(startup_failure=hello.startup_failure), state.now, state.now)
+        }
         state.nodes = state.nodes | {hello.node.name: hello.node}
 
     def _hear(self, agent: int, message: Message) -> bool:

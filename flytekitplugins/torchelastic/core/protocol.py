@@ -49,7 +49,8 @@ class Hello(Message):
     agent: str
     node: NodeInfo
     has_run: bool = False
-    """Whether this process has been in a round."""
+    """Whether this pod has been in a round, or has had a container crash."""
+    startup_failure: Failure | None = None
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,20 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 
+def replaces_pods(min_nodes: int, max_nodes: int, max_restarts: int) -> bool:
+    return max_restarts > 0 or min_nodes < max_nodes
+
+
+def crash_limit(max_restarts: int) -> int:
+    """After so many restarts of its container, a pod takes no more part in the job."""
+    return max_restarts + 3
+
+
+def safe_backoff_limit(max_nodes: int, max_restarts: int) -> int:
+    """More container restarts than all pods together make before they reach their own limit."""
+    return min(max_nodes * (crash_limit(max_restarts) + 1), 2**31 - 1)
+
+
 @dataclass(frozen=True)
 class Settings:
     min_nodes: int
@@ -18,6 +32,8 @@ class Settings:
     hang_timeout: float | None = None
     grace: float = 30
     in_pod: bool = False
+    cleans_pods: bool = True
+    """Whether the operator deletes the pods that still run, with their logs, once one has exited 0."""
     endpoint: tuple[str, int] | None = None
     """Worker 0's name and port in a PyTorchJob. Without one, every node is in this process."""
 

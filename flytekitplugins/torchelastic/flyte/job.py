@@ -21,7 +21,7 @@ from ..core.blobs import Blobs, ThreadedBlobs
 from ..core.concurrency import Shutdown
 from ..core.log import log
 from ..core.network import Tcp
-from ..core.records import NodeInfo
+from ..core.records import Failure, NodeInfo
 from ..core.settings import Settings
 from ..core.text import redact
 from ..node import Leaving, Node
@@ -38,7 +38,12 @@ def checkpoint_prefix(ctx: FlyteContext, otherwise: object) -> str:
 
 class Job:
     def __init__(
-        self, ctx: FlyteContext, settings: Settings, nodes: Sequence[tuple[NodeInfo, Launcher]], checkpoints: str
+        self,
+        ctx: FlyteContext,
+        settings: Settings,
+        nodes: Sequence[tuple[NodeInfo, Launcher | Failure]],
+        checkpoints: str,
+        restarts: int,
     ) -> None:
         blobs, params, is_alone = Blobs(ctx.file_access), ctx.user_space_params, settings.endpoint is None
         outputs = params.output_metadata_prefix if settings.in_pod else None
@@ -54,10 +59,16 @@ class Job:
             Tcp(is_alone),
             time,
             self._shutdown,
+            restarts,
         )
         self._loop = asyncio.SelectorEventLoop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="elastic-node", daemon=True)
         self._thread.start()
+
+    @property
+    def is_over(self) -> bool:
+        """Whether this process ends because the job has, or because it was told to."""
+        return self._shutdown.is_requested or self._node.job.state.result is not None
 
     def run(self) -> State | None:
         return self._call(self._node.run())
@@ -67,7 +78,7 @@ class Job:
 
     def close(self) -> None:
         try:
-            asyncio.run_coroutine_threadsafe(self._node.close(), self._loop).result()
+            self._call(self._node.close())
         finally:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
@@ -80,7 +91,8 @@ class Job:
             try:
                 return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
             except Leaving:
-                raise KeyboardInterrupt if self._interrupted else SystemExit(TERMINATED) from None
+                code = TERMINATED if self._shutdown.is_requested else 1
+                raise KeyboardInterrupt if self._interrupted else SystemExit(code) from None
             except Exception as error:
                 if self._is_alone:
                     raise

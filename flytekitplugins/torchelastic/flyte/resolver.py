@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from flytekit import FlyteContextManager
@@ -38,9 +39,9 @@ class ElasticResolver(TaskResolverMixin):
         _, nnodes, _, max_restarts, _, timeouts, _, inner, *arguments = loader_args
         rendezvous = values.rendezvous_text("timeouts", timeouts)
         config = Elastic(nnodes, max_restarts=int(max_restarts), rdzv_configs=rendezvous)
-        ctx = FlyteContextManager.current_context()
-        ResultGuard.of(ctx, config)
-        return load_object_from_module(inner).load_task(loader_args=arguments)
+        guard = ResultGuard.of(FlyteContextManager.current_context(), config)
+        with guard.importing() if guard else contextlib.nullcontext():
+            return load_object_from_module(inner).load_task(loader_args=arguments)
 
     def get_all_tasks(self) -> list[Any]:
         return self._inner.get_all_tasks()

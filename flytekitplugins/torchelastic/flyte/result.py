@@ -7,24 +7,30 @@ flytekit enters a task, and wherever that fails, it ends by uploading one folder
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import signal
 import sys
 import threading
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from flyteidl.core.errors_pb2 import ContainerError, ErrorDocument
 from flytekit import FlyteContext
+from flytekit.extend import IgnoreOutputs
 
-from ..agent.launcher import FailedLauncher
+from ..agent.agent import Launcher
 from ..config import Elastic
+from ..controller import failure_policy
 from ..core import text
 from ..core.records import Failure, History, Kind, NodeInfo
+from ..core.settings import Settings
 from ..diagnosis import failure
 from ..errors import ElasticError, JoinTimeoutError, RetryableError, WorkerError, WorkerLostError
 from . import _flytekit
 from .job import TERMINATED, Job, checkpoint_prefix
+from .restarts import StartMark
 from .settings import in_pod, make_settings, node_name
 
 
@@ -51,27 +57,63 @@ class ResultGuard:
         self._settings = make_settings(config, ctx, os.environ)
         self._job: Job | None = None
         self.error: ElasticError | None = None
+        self._name = node_name(self._settings)
+        self._mark = (
+            StartMark(ctx.user_space_params.output_metadata_prefix, self._name) if self._settings.endpoint else None
+        )
+        self._restarts = self._mark.restarts if self._mark else 0
+        self._crash_loop = failure_policy.crash_loop(self._name, self._restarts, self._settings)
         _flytekit.wait_out_outages(ctx.file_access, self._settings.join_timeout)
 
     @classmethod
     def of(cls, ctx: FlyteContext, config: Elastic) -> ResultGuard | None:
         if not in_pod(ctx):
             return None
-        if threading.current_thread() is threading.main_thread():
-            # Process 1 of a container ignores a signal that has no handler, and the user's own might exit 0.
-            signal.signal(signal.SIGTERM, lambda *_: sys.exit(TERMINATED))
         if not isinstance(ctx.file_access.put_data, cls):
             ctx.file_access.put_data = cls(ctx, config)
-        return ctx.file_access.put_data
+        guard = ctx.file_access.put_data
+        if threading.current_thread() is threading.main_thread():
+            # Process 1 of a container ignores a signal that has no handler, and the user's own might exit 0.
+            signal.signal(signal.SIGTERM, guard._leave)
+        if guard._crash_loop:
+            raise RetryableError(guard._crash_loop.summary)
+        return guard
+
+    def _leave(self, *_: object) -> NoReturn:
+        if self._mark:
+            self._mark.remove()
+        sys.exit(TERMINATED)
+
+    @contextlib.contextmanager
+    def importing(self) -> Iterator[None]:
+        """The user's module may exit while it is imported, as a SIGTERM handler of its own would make it."""
+        pid, exit_now = os.getpid(), os._exit
+        os._exit = lambda code: exit_now(code or TERMINATED * (os.getpid() == pid))  # type: ignore[assignment]
+        try:
+            yield
+        except SystemExit as exit_:
+            raise SystemExit(exit_.code or TERMINATED) from None
+        except IgnoreOutputs as error:
+            raise ElasticError("The task's module raised IgnoreOutputs while it was imported.") from error
+        finally:
+            os._exit = exit_now
+            signal.signal(signal.SIGTERM, self._leave)
 
     def __reduce__(self) -> tuple:
         """A lazy input takes the provider along to the workers, which get its plain method."""
         return getattr, (self._ctx.file_access, "put_data")
 
-    def keep(self, job: Job) -> None:
-        """The controller goes on answering while flytekit converts and uploads the outputs."""
-        self._job = job
-        atexit.register(job.close)
+    def join(self, settings: Settings, nodes: Sequence[tuple[NodeInfo, Launcher | Failure]]) -> Job:
+        """The node lives until the process exits, so its controller answers while flytekit converts the outputs."""
+        checkpoints = checkpoint_prefix(self._ctx, self._ctx.user_space_params.output_metadata_prefix)
+        self._job = Job(self._ctx, settings, nodes, checkpoints, self._restarts)
+        atexit.register(self._close, self._job)
+        return self._job
+
+    def _close(self, job: Job) -> None:
+        job.close()
+        if self._mark and job.is_over:
+            self._mark.remove()
 
     def __call__(self, local_path: Any, *args: Any, **kwargs: Any) -> Any:
         if str(local_path) == self._ctx.execution_state.engine_dir:
@@ -92,21 +134,19 @@ class ResultGuard:
     def _report_startup_failure(self, error_file: Path | None) -> None:
         """The import or the inputs have failed. Whether that ends the job is for the controller to say."""
         assert error_file
-        ctx, error = self._ctx, ErrorDocument.FromString(error_file.read_bytes()).error
-        settings = self._settings
-        name, (trace, _, message) = node_name(settings), text.redact(error.message).rpartition("\nMessage:\n")
+        error = ErrorDocument.FromString(error_file.read_bytes()).error
+        trace, _, message = text.redact(error.message).rpartition("\nMessage:\n")
         problem = Failure(
             Kind.BAD_NODE if error.kind == ContainerError.RECOVERABLE else Kind.BAD_SETUP,
-            text.clip([f"{name}: {' '.join(message.split())}"], 1)[0],
-            node=name,
+            text.clip([f"{self._name}: {' '.join(message.split())}"], 1)[0],
+            node=self._name,
             detail="\n".join(text.clip([line[4:] for line in trace.splitlines()[2:] if line], 20, head=1)),
         )
-        checkpoints = checkpoint_prefix(ctx, ctx.user_space_params.output_metadata_prefix)
-        self.keep(job := Job(ctx, settings, [(NodeInfo(name, 0), FailedLauncher(problem))], checkpoints))
-        if (state := job.run()) is None:
+        state = self.join(self._settings, [(NodeInfo(self._name, 0), self._crash_loop or problem)]).run()
+        if state is None:
             raise SystemExit(0)
         if state.history.cause != problem:
-            self.error = error_of(state.history, settings.max_restarts)
+            self.error = error_of(state.history, self._settings.max_restarts)
 
 
 def _write_error(file: Path, error: ElasticError) -> None:

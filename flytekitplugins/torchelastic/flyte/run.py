@@ -62,11 +62,11 @@ def _run(task: Definition, inputs: dict[str, Any], ctx: FlyteContext, guard: Res
     context = TaskContext.of(ctx, checkpoints, folder / "downloads", task.secrets, settings.join_timeout)
     with contextlib.ExitStack() as stack:
         launchers = _launchers(task, Invocation(task.function, inputs), settings, environment, context, folder, stack)
-        job = Job(ctx, settings, [(each.node, each) for each in launchers], checkpoints)
+        nodes = [(each.node, each) for each in launchers]
         if guard and settings.endpoint:
-            guard.keep(job)
+            job = guard.join(settings, nodes)
         else:
-            stack.callback(job.close)
+            job = stack.enter_context(contextlib.closing(Job(ctx, settings, nodes, checkpoints, 0)))
         try:
             state = job.run()
         except OSError as error:

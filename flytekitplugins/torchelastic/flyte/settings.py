@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 import psutil
 from flytekit import FlyteContext
 from flytekit.core.context_manager import ExecutionState
+from flytekitplugins.kfpytorch import CleanPodPolicy
 
 from ..config import Elastic
 from ..core.network import LOOPBACK
@@ -52,6 +53,7 @@ def make_settings(
         hang_timeout=cast("float | None", config.hang_timeout),
         grace=Settings.grace if grace is None else grace,
         in_pod=in_pod(ctx),
+        cleans_pods=getattr(config.run_policy, "clean_pod_policy", None) in (None, CleanPodPolicy.RUNNING),
         endpoint=_endpoint() if is_job else None,
         **{key: timeouts[key] for key in values.RENDEZVOUS_DEFAULTS},
     )
