@@ -1,12 +1,15 @@
 import copy
+import re
 
-from flytekit import PodTemplate
+from flytekit import PodTemplate, task
 from hypothesis import given
+from hypothesis import strategies as st
 from kubernetes.client import V1Container, V1EnvVar, V1PodSpec
 
 from flytekitplugins.torchelastic import Elastic
-from flytekitplugins.torchelastic.spec import pod
+from flytekitplugins.torchelastic.spec import pod, variables
 from tests.harness import strategies
+from tests.harness.flyte import register
 
 
 @given(strategies.configs, strategies.bases())
@@ -39,3 +42,33 @@ def test_a_base_that_names_one_nccl_variable_gets_the_other_with_its_value():
 def test_a_base_that_chose_no_name_gets_the_configs():
     assert Elastic().pod_template(PodTemplate()).primary_container_name == "pytorch"
     assert Elastic().pod_template(PodTemplate(primary_container_name="mine")).pod_spec.containers[0].name == "mine"
+
+
+def expanded(listed):
+    """As the kubelet does: from left to right, and leaving a reference to an unknown name as it is."""
+    values = {}
+    for each in listed:
+        text = each.get("value", "from a secret")
+        values[each["name"]] = re.sub(r"\$(\$)|\$\((\w+)\)", lambda m: m[1] or values.get(m[2], m[0]), text)
+    return {name: value for name, value in values.items() if not name.startswith("_ELASTIC_")}
+
+
+values = st.lists(st.sampled_from(["x", "$(A)", "$(B)", "$(C)", "$$(A)", "$$"]), max_size=3).map("".join)
+sources = values.map(lambda value: {"value": value}) | st.just({"valueFrom": {}})
+
+
+@given(st.lists(st.builds(lambda name, source: {"name": name, **source}, st.sampled_from("ABC"), sources), max_size=7))
+def test_variables_lose_their_repeats_and_expand_as_in_a_pod(listed):
+    unique = variables.without_repeats(listed)
+    assert len({each["name"] for each in unique}) == len(unique) and expanded(unique) == expanded(listed)
+
+
+def test_a_templates_reference_expands_though_the_environment_has_the_name_too():
+    env = [V1EnvVar(name="ROOT", value="/data"), V1EnvVar(name="RUNS", value="$(ROOT)/runs")]
+    config = Elastic(nnodes=2, nccl_async_error_handling=None)
+    template = config.pod_template(PodTemplate(V1PodSpec(containers=[V1Container(name="primary", env=env)])))
+    work = task(
+        test_a_base_that_chose_no_name_gets_the_configs, config, pod_template=template, environment={"RUNS": "x"}
+    )
+    listed = register(work).k8s_pod.pod_spec["containers"][0]["env"]
+    assert len(listed) == 2 and expanded(listed) == {"ROOT": "/data", "RUNS": "/data/runs"}

@@ -27,7 +27,7 @@ from .flyte import _flytekit, review, run
 from .flyte.definition import Definition
 from .flyte.resolver import ElasticResolver
 from .flyte.result import ResultGuard
-from .spec import pod, values
+from .spec import pod, values, variables
 
 
 class ElasticTask(_flytekit.FixedConfig, PythonFunctionTask):
@@ -83,8 +83,7 @@ class ElasticTask(_flytekit.FixedConfig, PythonFunctionTask):
         k8s_pod = PythonFunctionTask.get_k8s_pod(view, settings)
         for container in k8s_pod.pod_spec["containers"]:
             if container["name"] == view.pod_template.primary_container_name and container.get("env"):
-                # A PyTorchJob refuses a repeated name. In a Pod the last one would win, as it does here.
-                container["env"] = list({variable["name"]: variable for variable in container["env"]}.values())
+                container["env"] = variables.without_repeats(container["env"])
         return k8s_pod
 
     def get_custom(self, settings: SerializationSettings) -> dict[str, Any] | None:
