@@ -1,6 +1,7 @@
 import json
 import os
 import subprocess
+import sys
 
 import pytest
 import yaml
@@ -34,8 +35,6 @@ def test_the_whole_manifest_of_a_job():
                 "image": "example/image:1",
                 "command": [],
                 "env": [
-                    {"name": "TORCH_NCCL_ASYNC_ERROR_HANDLING", "value": "1"},
-                    {"name": "NCCL_ASYNC_ERROR_HANDLING", "value": "1"},
                     {"name": "_F_WN", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
                 ],
                 "resources": {"requests": resources, "limits": resources},
@@ -50,7 +49,7 @@ def test_the_whole_manifest_of_a_job():
     worker = {
         "replicas": 4,
         "restartPolicy": "OnFailure",
-        "template": {"metadata": {"labels": {"queue": "a"}}, "spec": pod},
+        "template": {"metadata": {}, "spec": pod},
     }
     assert built == {
         "apiVersion": "kubeflow.org/v1",
@@ -87,6 +86,13 @@ def test_render_prints_only_yaml_keeps_text_as_text_and_builds_no_image(define):
     assert text.startswith("# Only the cluster can add") and '"1e3"' in text and pod["kind"] == "Pod"
     assert pod["spec"]["containers"][0]["image"].startswith("registry.invalid/trainer:")
     assert pod["spec"]["containers"][0]["env"][1]["value"] == "x\n---\nkind: Secret"
+
+
+def test_render_says_who_sets_the_nccl_variables(define, monkeypatch):
+    monkeypatch.setattr("sys.path", list(sys.path))
+    file = define("@task(task_config=Elastic(nnodes=2))\ndef work(): pass").__file__
+    text = CliRunner().invoke(cli.main, ["render", file, "work"]).output
+    assert "agent sets TORCH_NCCL_ASYNC_ERROR_HANDLING and NCCL_" in text and "NCCL" not in str(yaml.safe_load(text))
 
 
 @pytest.mark.parametrize(

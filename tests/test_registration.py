@@ -71,6 +71,13 @@ def test_a_bare_config_gives_no_warning_and_imports_no_torch(tmp_path):
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 
+def test_a_job_leaves_the_nccl_variables_to_its_agents_and_its_template_keeps_them():
+    defined = task(work, task_config=Elastic(nnodes=2))
+    assert variables(register(defined)) == []
+    assert [each.name for each in defined.pod_template.pod_spec.containers[0].env] == list(NCCL_VARIABLES)
+    assert len(variables(registered(Elastic(nnodes=2), pod_template=Elastic().pod_template()))) == 2
+
+
 def test_the_wire_format_is_the_stock_plugins():
     settings = {"nnodes": 3, "nproc_per_node": 4, "run_policy": RunPolicy(CleanPodPolicy.ALL, 60, 3600, 2)}
     ours, stock = registered(Elastic(**settings)), registered(kfpytorch.Elastic(**settings, increase_shared_mem=False))

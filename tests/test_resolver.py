@@ -30,8 +30,9 @@ class Mine(DefaultTaskResolver):
 mine = Mine()
 
 @task(task_config=Elastic(nnodes=2), {arguments})
-def work() -> int:
-    return int(os.environ["WORLD_SIZE"])
+def work() -> str:
+    names = "WORLD_SIZE", "NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+    return " ".join(os.environ[name] for name in names)
 """
 
 
@@ -77,7 +78,8 @@ def test_a_task_that_was_registered_with_the_default_resolver_still_makes_one_jo
     attempt = Attempt(tmp_path, define(SOURCE.format(arguments="")).work)
     command = attempt.template.k8s_pod.pod_spec["containers"][0]["args"]
     command[command.index(OURS) :] = [command[-5], "--", *command[-4:]]
-    assert operator.run(attempt).result.outputs == {"o0": 2}
+    from_the_clusters_template = {"NCCL_ASYNC_ERROR_HANDLING": "2"}
+    assert operator.run(attempt, environment=from_the_clusters_template).result.outputs == {"o0": "2 2 2"}
 
 
 def test_fast_registration_from_a_checkout_ships_the_whole_package_and_imports_no_torch():

@@ -17,7 +17,7 @@ import click
 from .core.log import log
 from .core.text import redact
 from .doctor import examine_here, table
-from .spec import manifest
+from .spec import manifest, pod
 from .task import ElasticTask
 
 
@@ -52,10 +52,18 @@ def render(file: Path, task: str, image: str | None) -> None:
             others = f"It has: {', '.join(tasks)}." if tasks else "None of its tasks has this plugin's Elastic config."
             raise click.ClickException(f"{file} has no elastic task named {task!r}. {others}")
         try:
-            text = manifest.to_yaml(manifest.build(manifest.registered(found, image)))
+            text = manifest.to_yaml(manifest.build(manifest.registered(found, image)), _notes(found))
         except (ValueError, AssertionError) as error:
             raise click.ClickException(f"{task} cannot be registered: {_one_line(error)}") from error
     click.echo(text, nl=False)
+
+
+def _notes(task: ElasticTask) -> list[str]:
+    value = pod.nccl_value(task.environment) or pod.nccl_default(task.config)
+    if not task.leaves_nccl_variables_to_agent or value is None:
+        return []
+    names = " and ".join(pod.NCCL_VARIABLES)
+    return [f"Each pod's agent sets {names} for its workers,", f"to {value!r} unless the pod has a value for either."]
 
 
 def _load(file: Path) -> ModuleType:

@@ -57,6 +57,11 @@ class ElasticTask(_flytekit.FixedConfig, PythonFunctionTask):
         self.explicit_template = template
 
     @property
+    def leaves_nccl_variables_to_agent(self) -> bool:
+        """A PyTorchJob is refused if the cluster's template or `--env` names one of them too."""
+        return self.explicit_template is None and self.max_nodes > 1
+
+    @property
     def definition(self) -> Definition:
         return Definition(
             name=self.name,
@@ -79,7 +84,10 @@ class ElasticTask(_flytekit.FixedConfig, PythonFunctionTask):
 
     def get_k8s_pod(self, settings: SerializationSettings) -> K8sPod:
         view = copy.copy(self)
-        view.pod_template = pod.yield_nccl_variables(self.pod_template, {**(settings.env or {}), **self.environment})
+        template = self.pod_template
+        if self.leaves_nccl_variables_to_agent:
+            template = pod.complete(self.config, mount=not self.shared_memory, nccl=False)
+        view.pod_template = pod.yield_nccl_variables(template, {**(settings.env or {}), **self.environment})
         k8s_pod = PythonFunctionTask.get_k8s_pod(view, settings)
         for container in k8s_pod.pod_spec["containers"]:
             if container["name"] == view.pod_template.primary_container_name and container.get("env"):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 import re
 from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Any
 
 import yaml
@@ -48,15 +49,15 @@ def build(template: TaskTemplate) -> dict[str, Any]:
     name = re.sub(r"[^a-z0-9]+", "-", template.id.name.rpartition(".")[2].lower())[:40].strip("-")
     own = template.metadata.k8s_object_metadata
     identity = {"name": name if name[:1].isalpha() else f"task-{name}".strip("-"), **_metadata(own)}
-    pod_metadata = _metadata(template.k8s_pod.metadata, own)
     if template.type != "pytorch":
+        pod_metadata = _metadata(template.k8s_pod.metadata, own)
         if len(spec["containers"]) == 1:
             pod_metadata.setdefault("annotations", {})["primary_container_name"] = primary_name
         return {"apiVersion": "v1", "kind": "Pod", "metadata": identity | pod_metadata, "spec": spec}
     primary["name"] = pod.JOB_CONTAINER
     worker_name = {"name": "_F_WN", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}
     spec["containers"][0].setdefault("env", []).append(worker_name)
-    job = _job(template.custom, {"metadata": pod_metadata, "spec": spec})
+    job = _job(template.custom, {"metadata": _metadata(template.k8s_pod.metadata), "spec": spec})
     return {"apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob", "metadata": identity, "spec": job}
 
 
@@ -147,5 +148,9 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_str)
 
 
-def to_yaml(manifest: dict[str, Any]) -> str:
-    return HEADER + yaml.dump(manifest, Dumper=_Dumper, sort_keys=False, width=1000)
+def to_yaml(manifest: dict[str, Any], notes: Sequence[str] = ()) -> str:
+    return (
+        HEADER
+        + "".join(f"# {note}\n" for note in notes)
+        + yaml.dump(manifest, Dumper=_Dumper, sort_keys=False, width=1000)
+    )

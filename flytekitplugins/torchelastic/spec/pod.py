@@ -27,14 +27,15 @@ class Config(Protocol):
     nccl_async_error_handling: bool | None
 
 
-def complete(config: Config, base: PodTemplate | None = None, *, mount: bool = True) -> PodTemplate:
+def complete(config: Config, base: PodTemplate | None = None, *, mount: bool = True, nccl: bool = True) -> PodTemplate:
     template = PodTemplate() if base is None else copy.deepcopy(base)
     if primary(template) is None and template.primary_container_name == PodTemplate.primary_container_name:
         template.primary_container_name = config.primary_container_name
     container = primary(template) or V1Container(name=template.primary_container_name)
     if mount and config.increase_shared_mem and mount_at(template, config.dshm_mount_path) is None:
         _add_volume(config, template, container)
-    _add_nccl_variables(config, container)
+    if nccl:
+        _add_nccl_variables(config, container)
     # The backend gives the worker's name to the first container only.
     spec: Any = template.pod_spec
     spec.containers = [container, *(other for other in containers(template) if other is not container)]
