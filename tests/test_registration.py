@@ -37,6 +37,10 @@ def pod_spec(template):
     return spec | {"containers": [each | {"args": None} for each in spec["containers"]]}
 
 
+def completed(**spec):
+    return {"pod_template": Elastic().pod_template(PodTemplate(V1PodSpec(**{"containers": [], **spec})))}
+
+
 def variables(template):
     return [(each["name"], each["value"]) for each in template.k8s_pod.pod_spec["containers"][0].get("env", [])]
 
@@ -78,7 +82,7 @@ def test_a_job_leaves_the_nccl_variables_to_its_agents_and_its_template_keeps_th
     assert len(variables(registered(Elastic(nnodes=2), pod_template=Elastic().pod_template()))) == 2
 
 
-def test_the_wire_format_is_the_stock_plugins():
+def test_the_wire_format_is_the_stock_plugins(recwarn):
     settings = {"nnodes": 3, "nproc_per_node": 4, "run_policy": RunPolicy(CleanPodPolicy.ALL, 60, 3600, 2)}
     ours, stock = registered(Elastic(**settings)), registered(kfpytorch.Elastic(**settings, increase_shared_mem=False))
     assert (ours.type, ours.task_type_version, ours.custom) == (stock.type, stock.task_type_version, stock.custom)
@@ -112,7 +116,7 @@ def test_one_node_is_a_plain_pod_however_it_is_spelt(nnodes):
         ({"nnodes": 2, "max_restarts": 3, "run_policy": RunPolicy(ttl_seconds_after_finished=500)}, 14),
     ],
 )
-def test_pods_are_replaced_within_a_backoff_limit(settings, limit):
+def test_pods_are_replaced_within_a_backoff_limit(settings, limit, recwarn):
     custom = registered(Elastic(**settings)).custom
     assert custom["workerReplicas"]["restartPolicy"] == "RESTART_POLICY_ON_FAILURE"
     assert custom["runPolicy"]["backoffLimit"] == limit
@@ -161,10 +165,11 @@ def test_the_hand_written_template_registers_untouched_and_config_fields_reach_t
         ({"increase_shared_mem": False, "nnodes": 2}, ["primary", "pytorch"], "name that a PyTorchJob gives"),
     ],
 )
-def test_an_explicit_template_wins_with_one_warning_of_what_it_costs(config, containers, cost):
+def test_an_explicit_template_wins_with_one_warning_of_what_it_costs(config, containers, cost, recwarn):
     template = PodTemplate(V1PodSpec(containers=[V1Container(name=name) for name in containers]))
     with pytest.warns(ConfigWarning, match=cost) as caught:
         ours = registered(Elastic(**config), pod_template=template)
+    caught = [each for each in caught if "have exited too" not in str(each.message)]
     assert len(caught) == 1 and "Elastic.pod_template(base)" in str(caught[0].message)
     assert caught[0].filename == __file__
     assert pod_spec(ours) == pod_spec(registered(pod_template=template))
@@ -199,11 +204,26 @@ def test_the_environment_wins_and_no_variable_is_listed_twice(config, environmen
         ({"run_policy": RunPolicy()}, {}, "run_policy has no effect with nnodes=1"),
         ({"dshm_size_limit": "16Gi"}, {"requests": Resources(mem="8Gi")}, "16Gi is more than .* 8Gi"),
         ({}, {"shared_memory": "3Gi", "limits": Resources(mem="2Gi")}, "3Gi is more than .* 2Gi"),
+        ({"dshm_size_limit": 16}, {}, "dshm_size_limit='16' is less than 1 MiB"),
+        ({"rdzv_configs": {"keep_alive_interval": 0.001}}, {}, "silent for 0.003 s"),
+        ({"nnodes": 2, "run_policy": RunPolicy(active_deadline_seconds=60)}, {}, "=60 is not enforced"),
+        ({"nnodes": 2, "run_policy": RunPolicy(ttl_seconds_after_finished=1)}, {}, "=1 may .* runs again"),
+        ({"nnodes": 2, "run_policy": RunPolicy(ttl_seconds_after_finished=0)}, {}, "=0 is dropped"),
+        ({"nnodes": 2, "run_policy": RunPolicy(backoff_limit=3)}, {}, "=3 has no effect"),
+        ({"nnodes": "1:2", "run_policy": RunPolicy(backoff_limit=3)}, {}, "at least 8"),
+        ({"nnodes": 2}, completed(containers=[V1Container(name="logs")]), r"containers \['logs'\] have exited"),
+        ({"nnodes": 2}, completed(restart_policy="OnFailure"), "is replaced in a PyTorchJob"),
+        ({}, completed(restart_policy="Always"), "unseen by Flyte"),
+        ({"nnodes": "1:2"}, completed(active_deadline_seconds=9), "then replaced"),
     ],
 )
 def test_warnings(config, arguments, message):
     with pytest.warns(ConfigWarning, match=message):
         registered(Elastic(**config), **arguments)
+
+
+def test_a_sidecar_of_a_plain_pod_gets_no_warning():
+    assert registered(Elastic(), **completed(containers=[V1Container(name="logs")])).type == "python-task"
 
 
 def test_a_disk_volume_may_be_larger_than_the_memory():

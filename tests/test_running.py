@@ -184,6 +184,15 @@ def test_a_local_run_listens_on_loopback_only(elastic, nnodes):
     assert len(addresses) >= 2 and set(addresses) == {"127.0.0.1"}
 
 
+def test_a_size_beyond_all_real_use_is_refused_at_once(elastic):
+    for field, value in (("nnodes", 10**6), ("nproc_per_node", 10**5)):
+        with pytest.raises(ValueError, match=f"{field}={value} is not .* For example"):
+            elastic("return 1", **{field: value})
+    for config in ({"nnodes": 100}, {"nnodes": 4, "nproc_per_node": 512}):
+        with pytest.raises(ElasticError, match="up to 64 nodes and 1024 workers"):
+            elastic("return 1", **config)()
+
+
 def test_a_cached_task_runs_once(elastic, tmp_path, monkeypatch):
     monkeypatch.setattr("flytekit.core.local_cache.CACHE_LOCATION", str(tmp_path / "cache"))
     monkeypatch.setattr("flytekit.core.local_cache.LocalTaskCache._initialized", False)

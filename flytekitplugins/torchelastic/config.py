@@ -80,7 +80,11 @@ class Elastic(StockElastic):
         self.nnodes = low if low == high else f"{low}:{high}"
         keyword = str(self.nproc_per_node).strip().lower()
         by_keyword = keyword in ("auto", "gpu")
-        self.nproc_per_node = keyword if by_keyword else values.count("nproc_per_node", self.nproc_per_node, 1, "gpu")
+        self.nproc_per_node = (
+            keyword
+            if by_keyword
+            else values.count("nproc_per_node", self.nproc_per_node, 1, "gpu", values.MOST_WORKERS)
+        )
         methods = {method: method for method in ("forkserver", "spawn", "fork")}
         self.start_method = values.choice("start_method", self.start_method, methods)
         self.monitor_interval = values.seconds("monitor_interval", self.monitor_interval, 0.1)

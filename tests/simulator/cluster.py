@@ -50,7 +50,6 @@ class Pod:
         self.process = Process(cluster.timeline, cluster.chance.uniform(1, 1e6))
         self.interface = Interface(cluster.wires, self.process, self.address)
         self.process.create_task(self._main(self.process))
-        cluster.reconcile()
 
     async def _main(self, process):
         try:
@@ -138,6 +137,7 @@ class Pod:
         if not self.deleted:
             self.restarts += 1
             self._start()
+            self.cluster.reconcile()
 
     def delete(self, grace=GRACE, replaced_after=2):
         if self.deleted:

@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 from flytekit import PodTemplate
+from flytekitplugins.kfpytorch import RunPolicy
 
+from ..config import Elastic
+from ..core.settings import replaces_pods, safe_backoff_limit
 from ..spec import pod, values
 from .definition import Definition
+
+_LEAST_SHM, _LEAST_LEASE, _LEAST_TTL = 2**20, 1, 60
 
 
 def check_shared_memory(task: Definition) -> None:
@@ -42,6 +48,21 @@ def warnings_for(task: Definition) -> Iterator[str]:
         )
     if config.run_policy is not None and config.nnodes == 1:
         yield "run_policy has no effect with nnodes=1, a plain pod. Use @task(timeout=..., retries=...) there."
+    elif config.run_policy is not None:
+        yield from _about_run_policy(config, config.run_policy)
+    if task.explicit_template is not None:
+        yield from _about_platform(config, task.explicit_template)
+    if config.dshm_size_limit and values.size_in_bytes(config.dshm_size_limit) < _LEAST_SHM:
+        yield (
+            f"dshm_size_limit={config.dshm_size_limit!r} is less than 1 MiB; a bare number counts bytes. "
+            "For example: dshm_size_limit='16Gi'"
+        )
+    interval, attempts = (config.rdzv_configs[f"keep_alive_{key}"] for key in ("interval", "max_attempt"))
+    if interval * attempts < _LEAST_LEASE:
+        yield (
+            f"keep_alive_interval={interval!r} makes a node that is silent for {interval * attempts:g} s count as "
+            "lost, which any busy node is. For example: keep_alive_interval=5"
+        )
     if config.preload and config.start_method == "spawn":
         yield f"preload={config.preload!r} has no effect with start_method='spawn'."
     shm, memory = task.shm_memory_limit, _memory(task)
@@ -52,6 +73,48 @@ def warnings_for(task: Definition) -> Iterator[str]:
                 f"shared memory of {shm} is more than the task's memory of {memory}, which it counts against. "
                 "Raise the task's memory, lower dshm_size_limit, or use the disk with dshm_medium=''."
             )
+
+
+def _about_run_policy(config: Elastic, policy: RunPolicy) -> Iterator[str]:
+    if policy.active_deadline_seconds is not None:
+        yield (
+            f"run_policy.active_deadline_seconds={policy.active_deadline_seconds} is not enforced by training operator "
+            "1.9 while the job runs undisturbed. Use @task(timeout=...), in a workflow."
+        )
+    if (ttl := policy.ttl_seconds_after_finished) is not None and ttl < _LEAST_TTL:
+        cost = (
+            "may delete the job before Flyte has seen it end, and it then runs again" if ttl else "is dropped by Flyte"
+        )
+        yield f"run_policy.ttl_seconds_after_finished={ttl} {cost}. For example: ttl_seconds_after_finished=600"
+    low, high = values.node_range("nnodes", config.nnodes)
+    if (limit := policy.backoff_limit) is not None and not replaces_pods(low, high, config.max_restarts):
+        yield f"run_policy.backoff_limit={limit} has no effect, as no container restarts. Set max_restarts instead."
+    elif limit is not None and limit < (safe := safe_backoff_limit(high, config.max_restarts)):
+        yield (
+            f"run_policy.backoff_limit={limit} lets the operator end the job, with no error and no logs, while it "
+            f"could still go on. Leave it out, or give at least {safe}."
+        )
+
+
+def _about_platform(config: Elastic, template: PodTemplate) -> Iterator[str]:
+    spec: Any = template.pod_spec
+    is_job, policy = config.nnodes != 1, getattr(spec, "restart_policy", None)
+    if is_job and (sidecars := _sidecars(template)):
+        yield (
+            f"the job ends only when its containers {sidecars} have exited too. Make a sidecar an init container with "
+            "restart_policy='Always'."
+        )
+    if policy not in (None, "Never"):
+        cost = "is replaced in a PyTorchJob" if is_job else "starts a finished or failed task again, unseen by Flyte"
+        yield f"its pod_template's restart_policy={policy!r} {cost}. Use max_restarts and @task(retries=...)."
+    is_replaced = replaces_pods(*values.node_range("nnodes", config.nnodes), config.max_restarts)
+    if is_job and is_replaced and getattr(spec, "active_deadline_seconds", None):
+        yield "its pod_template's active_deadline_seconds ends pods, which are then replaced. Use @task(timeout=...)."
+
+
+def _sidecars(template: PodTemplate) -> list[str]:
+    primary = pod.primary(template)
+    return [each.name for each in pod.containers(template) if primary and each is not primary]
 
 
 def _memory(task: Definition) -> object:

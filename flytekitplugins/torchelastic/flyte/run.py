@@ -25,6 +25,7 @@ from ..core.settings import Settings
 from ..diagnosis import gpus
 from ..diagnosis.hints import Advisor
 from ..errors import ElasticError, RetryableError
+from ..spec import values
 from ..worker import serialization
 from ..worker.main import Invocation, Setup
 from . import _flytekit, deck
@@ -56,6 +57,8 @@ def _run(task: Definition, inputs: dict[str, Any], ctx: FlyteContext, guard: Res
             "not set. The cluster needs the Kubeflow training operator, and the Flyte backend needs its pytorch plugin "
             "turned on for the task type 'pytorch'."
         )
+    if not settings.in_pod:
+        _check_local_size(settings.min_nodes, task.config.nproc_per_node)
     folder = Path(tempfile.mkdtemp(prefix="elastic-", dir=ctx.file_access.local_sandbox_dir))
     checkpoints = checkpoint_prefix(ctx, ctx.user_space_params.output_metadata_prefix if settings.in_pod else folder)
     (folder / "downloads").mkdir()
@@ -82,6 +85,15 @@ def _run(task: Definition, inputs: dict[str, Any], ctx: FlyteContext, guard: Res
         if settings.endpoint:
             job.store({})
         raise
+
+
+def _check_local_size(nodes: int, workers: int | str) -> None:
+    if nodes > values.MOST_LOCAL_NODES or (isinstance(workers, int) and nodes * workers > values.MOST_WORKERS):
+        raise ElasticError(
+            f"A local run of nnodes={nodes} and nproc_per_node={workers!r} would start all of them on this machine. "
+            f"It takes up to {values.MOST_LOCAL_NODES} nodes and {values.MOST_WORKERS} workers in all. Run it on a "
+            f"cluster, or give a range, of which a local run starts the minimum. For example: nnodes='2:{nodes}'"
+        )
 
 
 def _launchers(

@@ -19,6 +19,9 @@ _MISSPELT_SIZE = re.compile(r"-?(\d+(?:\.\d+)?)\s*([kmgtpe])i?b?", re.ASCII | re
 _DNS_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 _TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 _INT32_MAX = 2**31 - 1
+# Above any real use. A slip of the keyboard must not fill a machine or a cluster.
+MOST_NODES, MOST_WORKERS = 16384, 1024
+MOST_LOCAL_NODES = 64
 
 
 def invalid(field: str, value: object, problem: str, example: object) -> ValueError:
@@ -38,10 +41,10 @@ def _as_int(value: object) -> int | None:
     return int(value) if isinstance(value, numbers.Integral) and not isinstance(value, bool) else None
 
 
-def count(field: str, value: object, least: int, example: object) -> int:
+def count(field: str, value: object, least: int, example: object, most: int = _INT32_MAX) -> int:
     number = _as_int(value)
-    if number is None or not least <= number <= _INT32_MAX:
-        raise invalid(field, value, f"is not a whole number from {least} to {_INT32_MAX}", example)
+    if number is None or not least <= number <= most:
+        raise invalid(field, value, f"is not a whole number from {least} to {most}", example)
     return number
 
 
@@ -77,8 +80,8 @@ def node_range(field: str, value: object) -> tuple[int, int]:
     low, high = parts[0], parts[-1]
     if len(parts) > 2 or low is None or high is None:
         raise invalid(field, value, "is neither a number of nodes nor a range 'min:max'", "2:4")
-    if min(low, high) < 1 or high > _INT32_MAX:
-        raise invalid(field, value, f"is not between 1 and {_INT32_MAX} nodes", 2)
+    if min(low, high) < 1 or high > MOST_NODES:
+        raise invalid(field, value, f"is not between 1 and {MOST_NODES} nodes", 2)
     if low > high:
         raise invalid(field, value, "has its minimum above its maximum", f"{high}:{low}")
     return low, high
