@@ -155,3 +155,17 @@ def test_cgroups_of_both_versions(tmp_path, monkeypatch, membership, files, coun
     assert (
         "Out of memory: the cgroup counted an out-of-memory kill; the memory limit is 1 GiB" in advisor.hints(killed)[0]
     )
+
+
+def test_an_out_of_memory_kill_in_a_plain_pod_is_logged_at_once_and_becomes_the_termination_message(
+    tmp_path, mocker, capfd
+):
+    kills, file = mocker.patch.object(machine, "oom_kills", return_value=1), tmp_path / "termination-log"
+    file.touch()
+    advisor = Advisor(None, file)
+    advisor.check_memory("Rank 0 returned")
+    assert not file.read_text()
+    kills.return_value = 2
+    advisor.check_memory("Rank 1 was killed by SIGKILL")
+    assert file.read_text().startswith("Rank 1 was killed by SIGKILL. Out of memory")
+    assert "Flyte will fail this pod as OOMKilled" in capfd.readouterr().err

@@ -124,6 +124,7 @@ class Workers:
         if outcome.failure:
             outcome.failure.node = self._node
             outcome.failure.hints = self._advisor.hints(outcome.failure)
+        self._advisor.check_memory(f"Rank {job.rank} {outcome.failure.summary if outcome.failure else 'returned'}")
 
     def activity(self) -> Activity:
         running = [each.sample() for each in self._workers if each.outcome is None]

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
+from pathlib import Path
 from typing import Any, Protocol
 
+from ..core.log import log
 from ..core.records import Failure, Kind
 from ..core.text import size
 from . import machine
@@ -25,8 +28,9 @@ class Config(Protocol):
 
 
 class Advisor:
-    def __init__(self, config: Config) -> None:
-        self._config = config
+    def __init__(self, config: Config, termination_log: Path | None = None) -> None:
+        """A plain pod has a `termination_log`, whose text Flyte shows when it fails the pod as OOMKilled."""
+        self._config, self._termination_log = config, termination_log
         self.begin_round()
 
     def begin_round(self) -> None:
@@ -36,6 +40,16 @@ class Advisor:
         """A dead worker's shared memory is freed at once, so it has to be measured before."""
         if shm := machine.shared_memory():
             self._shm_peak = max(self._shm_peak, shm.used)
+
+    def check_memory(self, what_happened: str) -> None:
+        """Flyte fails a plain pod in which any process was OOM-killed, and never reads its result."""
+        if self._termination_log and (machine.oom_kills() or 0) > (self._kills_before or 0):
+            message = f"{what_happened}. {self._about_kill()}"
+            log.error("%s Flyte will fail this pod as OOMKilled, whatever the workers do next.", message)
+            # The kubelet has made the file, if there is one to make.
+            with contextlib.suppress(OSError), open(self._termination_log, "r+") as file:
+                file.write(message)
+            self._termination_log = None
 
     def hints(self, failure: Failure) -> list[str]:
         said = f"{failure.summary}\n{failure.detail}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from flytekit import PodTemplate, Secret
@@ -44,3 +45,8 @@ class Definition:
     @property
     def grace(self) -> float | None:
         return getattr(getattr(self.explicit_template, "pod_spec", None), "termination_grace_period_seconds", None)
+
+    @property
+    def termination_log(self) -> Path:
+        container = self.explicit_template and pod.primary(self.explicit_template)
+        return Path(getattr(container, "termination_message_path", None) or "/dev/termination-log")

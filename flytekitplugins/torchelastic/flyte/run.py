@@ -136,7 +136,10 @@ def _launchers(
         setup = Setup(context, call_file, script, list(sys.argv), timeout, task.has_outputs)
         # The stock plugin's default was 5 s, which configs that were copied from it would only wait out.
         interval, run_id = min(cast(float, config.monitor_interval), 1.0), context.execution_id.name or "local"
-        files, advisor = folder / f"node-{index}", Advisor(config)
+        files, advisor = (
+            folder / f"node-{index}",
+            Advisor(config, task.termination_log if settings.in_pod and is_alone else None),
+        )
         launchers.append(ProcessLauncher(node, server, setup, files, advisor, run_id, config.max_restarts, interval))
     return launchers
 
