@@ -49,6 +49,7 @@ test-sandbox: $(VENV)/.test
 bench: $(VENV)/.test
 	$(BIN)/python -m benchmarks.simulate
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.slow_store
 	$(BIN)/python -m benchmarks.soak
 	$(BIN)/python -m benchmarks.chaos
 	$(BIN)/python -m benchmarks.chaos --stock

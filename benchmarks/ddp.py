@@ -11,10 +11,11 @@ import torch.distributed as dist
 
 def work(folder: str, steps: int, hold: bool) -> None:
     dist.init_process_group("gloo")
-    model = torch.nn.parallel.DistributedDataParallel(
-        torch.nn.Sequential(torch.nn.Linear(256, 512), torch.nn.ReLU(), torch.nn.Linear(512, 10))
-    )
-    optimizer, batch, stamps = torch.optim.SGD(model.parameters(), lr=0.01), torch.randn(512, 256), []
+    stamps = []
+    if steps:
+        layers = torch.nn.Sequential(torch.nn.Linear(256, 512), torch.nn.ReLU(), torch.nn.Linear(512, 10))
+        model = torch.nn.parallel.DistributedDataParallel(layers)
+        optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.01), torch.randn(512, 256)
     Path(folder, "begun").touch()
     for _ in range(steps):
         optimizer.zero_grad()

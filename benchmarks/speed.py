@@ -2,9 +2,11 @@
 
 import argparse
 import contextlib
+import functools
 import itertools
 import json
 import os
+import re
 import signal
 import statistics
 import subprocess
@@ -72,11 +74,13 @@ def start_to_exit(launcher: str, ranks: int) -> float:
         return time.perf_counter() - start
 
 
-def memory(launcher: str, ranks: int) -> float:
-    with running(launcher, ranks, hold=True) as (process, folder):
+def memory(launcher: str, ranks: int, steps: int = 1) -> float:
+    with running(launcher, ranks, steps, hold=True) as (process, folder):
         wait_until((folder / "stamps").exists, "the first step", 600)
         top = psutil.Process(process.pid)
-        return sum(each.memory_full_info().pss for each in [top, *top.children(recursive=True)]) / 2**20
+        rollups = [Path(f"/proc/{each.pid}/smaps_rollup").read_text() for each in [top, *top.children(recursive=True)]]
+        # The libraries' files are page cache, which the kernel takes back before it kills a pod.
+        return sum(int(size) for text in rollups for size in re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", text)) / 1024
 
 
 def step_times(*launchers: str) -> list[float]:
@@ -179,9 +183,16 @@ def main() -> None:
         "restart1": ("Fault to next step, s (nodes)", fault_to_step, [("ours", 1), ("stock", 1)], 1),
         "restart2": ("Fault to next step, s (nodes)", fault_to_step, [("ours", 2), ("stock", 2)], 1),
         "watching": ("Watching, % of a core (ranks)", watching_cost, [("ours", 2), ("torchrun", 2)], 0),
-        "memory": ("Memory, MiB of PSS (ranks)", memory, [("ours", 8), ("stock", 8), ("torchrun", 8)], 0),
+        "memory": ("Memory, MiB (ranks)", memory, [("ours", 8), ("stock", 8), ("torchrun", 8)], 0),
+        "memory1": ("Memory, MiB (ranks)", memory, [("ours", 1), ("stock", 1)], 0),
+        "memory0": (
+            "Memory with no step, MiB (ranks)",
+            functools.partial(memory, steps=0),
+            [("ours", 1), ("stock", 1)],
+            0,
+        ),
         "ranks-time": ("Start to exit, s (ranks)", start_to_exit, [("ours", 40), ("ours", 4)], 0),
-        "ranks-memory": ("Memory, MiB of PSS (ranks)", memory, [("ours", 40), ("ours", 4)], 0),
+        "ranks-memory": ("Memory, MiB (ranks)", memory, [("ours", 40), ("ours", 4)], 0),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=[*measures, "step"], default=[*measures, "step"])

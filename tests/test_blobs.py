@@ -70,7 +70,7 @@ def test_a_task_that_never_saves_needs_no_permission_to_delete(store, mocker):
     remove = mocker.patch.object(Blobs, "remove")
     for _controller in range(2):
         manager = CheckpointManager(blobs, store[1], None, None)
-        assert [manager.begin_round(2).saves for _ in range(2)] == [[], []]
+        assert [manager.begin_round(manager.next_index(2)).saves for _ in range(2)] == [[], []]
         manager.close(succeeded=True)
     assert not remove.called
 

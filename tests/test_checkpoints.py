@@ -36,7 +36,7 @@ class Attempts:
         return self.next_round(ranks)
 
     def next_round(self, ranks=1):
-        round_id, shared = self.manager.begin_round(ranks).round, self.folder()
+        round_id, shared = self.manager.begin_round(self.manager.next_index(ranks)).round, self.folder()
         self.manager._sweeper.submit(int).result()
         handles = [
             ElasticCheckpoint(CheckpointStore(self.blobs, self.prefix()), round_id, rank, shared)

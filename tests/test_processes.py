@@ -11,8 +11,10 @@ import psutil
 import pytest
 
 from benchmarks import soak
-from flytekitplugins.torchelastic import ElasticError, WorkerError
-from flytekitplugins.torchelastic.agent import worker_group
+from flytekitplugins.torchelastic import Elastic, ElasticError, WorkerError
+from flytekitplugins.torchelastic.agent import fork_server, worker_group
+from flytekitplugins.torchelastic.diagnosis import machine
+from flytekitplugins.torchelastic.flyte import run
 from tests.harness.flyte import BIN, wait_until
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's fork server")
@@ -150,16 +152,24 @@ def test_a_preload_that_touches_cuda_falls_back_to_spawn(elastic, tmp_path, capf
     assert "Importing 'touches' initialised CUDA" in capfd.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("workers", "max_restarts", "gibibytes", "method"),
+    [(2, 0, 1, "forkserver"), (1, 0, 64, "spawn"), (1, 3, 1, "spawn"), (1, 3, 2, "forkserver")],
+)
+def test_a_pods_lone_worker_gets_a_fork_server_only_for_restarts_and_with_memory_to_spare(
+    mocker, workers, max_restarts, gibibytes, method
+):
+    mocker.patch.object(machine, "memory_limit", return_value=gibibytes * 2**30)
+    settings = mocker.Mock(min_nodes=2, max_nodes=2, max_restarts=max_restarts, in_pod=True)
+    assert run._start_method(Elastic(), settings, workers) == method
+
+
 def test_a_preload_that_fails_is_named(elastic):
-    with pytest.raises(ElasticError, match=r"preload=\('no_such_module',\).*ModuleNotFoundError"):
+    with pytest.raises(ElasticError, match=r"preload: importing 'no_such_module' failed: ModuleNotFoundError"):
         elastic("return 1", preload=("no_such_module",))()
 
 
 def test_on_macos_what_needs_linux_steps_aside(elastic, mocker, tmp_path, capfd):
-    from flytekitplugins.torchelastic.agent import fork_server
-    from flytekitplugins.torchelastic.diagnosis import machine
-    from flytekitplugins.torchelastic.flyte import run
-
     for module in (run, fork_server):
         mocker.patch.object(
             module,

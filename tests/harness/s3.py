@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import threading
+import time
 import urllib.request
 import uuid
 
@@ -44,7 +45,7 @@ class Proxy:
                     if self.is_down:
                         self.refused += 1
                         return
-                    self.requests.append(b" ".join(request.groups()).decode())
+                    self.requests.append((time.time(), b" ".join(request.groups()).decode()))
                     await asyncio.sleep(self.latency)
                 writer.write(data)
                 await writer.drain()

@@ -47,11 +47,14 @@ def worker_faults(seed, count, ranks):
 
 
 class Scenario(Job):
-    def __init__(self, folder, config, script, node_faults=(), plugin=OURS, **options):
+    def __init__(self, folder, config, script, node_faults=(), plugin=OURS, bucket=None, **options):
         self._folder, self._node_faults = folder, node_faults
         script = {"folder": str(folder), "holds": [fault.step for fault in node_faults], **script}
         task = define(folder, TASK.format(config=config), plugin).train
-        super().__init__(Attempt(folder, task, {"script": json.dumps(script)}), **options)
+        attempt = Attempt(folder, task, {"script": json.dumps(script)}, raw=bucket)
+        if bucket:
+            attempt.prefix = f"{bucket}/0"
+        super().__init__(attempt, **options)
 
     def events(self, what, **facts):
         file = self._folder / "events"

@@ -138,6 +138,9 @@ class Run:
             if self.held(step):
                 self.save(context, model, optimizer, step)
                 return []
+            if self.script.get("settles"):
+                # No rank is still saving when a fault strikes.
+                dist.barrier()
             self.strike(self.due("step"))
             _step(parallel, optimizer, step, self.rank, self.world)
             time.sleep(self.script.get("pace", 0))

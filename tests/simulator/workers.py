@@ -128,10 +128,9 @@ class Services:
     def __init__(self, training, bucket):
         self._training, self._bucket = training, bucket
 
-    async def prepare(self, ranks):
-        # As many requests, one after the other, as fixing the checkpoint takes.
-        for _ in range(2):
-            await self._bucket.read("checkpoint")
+    async def prepare(self, ranks, save):
+        await save()
+        await self._bucket.read("the checkpoint")
         round_id = f"round-{len(self._training.rounds)}"
         self._training.rounds[round_id] = Round(self._training, ranks)
         return Prepared(round_id, 1, self._training.left)

@@ -202,11 +202,11 @@ def _import_libraries(preload: list[str], forked: bool) -> tuple[str | None, str
     with gpus.cuda_checks_through_nvml():
         for name in (*_ALWAYS_PRELOADED, *preload):
             try:
-                with _one_thread() if name in preload else contextlib.nullcontext():
+                with contextlib.nullcontext() if name in _ALWAYS_PRELOADED else _one_thread():
                     importlib.import_module(name)
             except BaseException as error:
                 reason = "".join(traceback.format_exception_only(error)).strip()
-                return f"preload={tuple(preload)!r}: importing {name!r} failed: {reason}", None
+                return f"preload: importing {name!r} failed: {reason}", None
             if gpus.cuda_is_touched():
                 note = f"Importing {name!r} initialised CUDA, which a forked process cannot use."
                 if forked:

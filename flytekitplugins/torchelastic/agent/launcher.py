@@ -71,4 +71,4 @@ class ProcessLauncher:
             "TORCHELASTIC_ERROR_FILE": self.folder / f"{rank}.error.json",
         }
         environment = {name: str(value) for name, value in variables.items()}
-        return Assignment(self.setup, rank, round_.round_id, self.folder, environment)
+        return Assignment(self.setup, rank, round_.round_id, round_.index, self.folder, environment)

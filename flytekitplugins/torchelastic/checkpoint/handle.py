@@ -18,7 +18,7 @@ from flytekit.core.checkpointer import Checkpoint, SyncCheckpoint
 from flytekit.exceptions.user import FlyteRecoverableException
 
 from ..core.once import once
-from .index import FOLDER, Journal, Save, family_of, slot_of, sources
+from .index import FOLDER, Index, Journal, Save, family_of, slot_of, sources
 from .store import CheckpointStore
 
 _BYTES_FILE = SyncCheckpoint.TMP_DST_PATH
@@ -28,15 +28,17 @@ _T = TypeVar("_T")
 class ElasticCheckpoint(Checkpoint):
     """Until a rank saves, it sees the checkpoint as of the round's start, so that all ranks resume from one."""
 
-    def __init__(self, store: CheckpointStore, round_id: str, rank: int, shared: Path) -> None:
+    def __init__(
+        self, store: CheckpointStore, round_id: str, rank: int, shared: Path, index: Index | None = None
+    ) -> None:
         self._store, self._round_id, self._rank, self._shared = store, round_id, rank, shared
-        self._journal = Journal()
+        self._index, self._journal = index, Journal()
         self._saving = threading.RLock()
 
     def _sources(self) -> dict[str, str]:
         if any(self._journal.slots.values()):
             return sources(self._store.saves() or [])
-        index = self._store.index()
+        index = self._index or self._store.index()
         return sources(index.saves if index else [])
 
     def prev_exists(self) -> bool:

@@ -36,16 +36,19 @@ class CheckpointManager:
             saves = CheckpointStore(self._blobs, earlier.decode()).saves() if earlier else None
         return saves or []
 
-    def begin_round(self, ranks: int) -> Index:
-        """Fixes the checkpoint that a round starts from, and the id under which its workers save."""
-        before = self._index or self._store.index()
-        saves = self._store.saves(before) or ([] if before else self._inherited())
-        index = Index(uuid.uuid4().hex[:12], ranks, saves)
+    def next_index(self, ranks: int) -> Index:
+        """The checkpoint that a round would start from, and a new id under which its workers would save."""
+        self._index = self._index or self._store.index()
+        saves = self._store.saves(self._index) or ([] if self._index else self._inherited())
+        return Index(uuid.uuid4().hex[:12], ranks, saves)
+
+    def begin_round(self, index: Index) -> Index:
+        before = self._index
         try:
             self._store.begin_round(index)
         except Exception as error:
             # On GCS, overwriting takes the permission to delete, which a task that never saves need not have.
-            if not (before and is_refusal(error) and saves == before.saves):
+            if not (before and is_refusal(error) and index.saves == before.saves):
                 raise
             index = before
         if self._notes and not before:
@@ -62,6 +65,8 @@ class CheckpointManager:
 
     def close(self, succeeded: bool) -> None:
         """A success leaves one copy of the checkpoint. An attempt with no round passes on what it was given."""
-        if self._index is None or (succeeded and self._store.saves(self._index) != self._index.saves):
-            self.begin_round(0)
+        if self._index is None or succeeded:
+            index = self.next_index(0)
+            if self._index is None or (succeeded and index.saves != self._index.saves):
+                self.begin_round(index)
         self._sweeper.shutdown()

@@ -9,6 +9,7 @@ from ..core.blobs import Blobs
 from .index import FORMAT, NO_RANK, Index, Journal, Save, newest, slot_of
 
 _OURS = "_elastic"
+_READERS = 16
 
 
 class CheckpointStore:
@@ -43,8 +44,11 @@ class CheckpointStore:
             names = [name for name in self.blobs.files(self._prefix) if not name.startswith(f"{_OURS}/")]
             return [Save(NO_RANK, slot_of(name), self._prefix, [name]) for name in names] or None
         folder = f"{self._root}/journals/{index.round}"
-        names = self.blobs.names(folder)
-        with ThreadPoolExecutor(16) as pool:
+        # Asking for a few journals that may not be there is quicker than listing them first.
+        names = (
+            [f"{rank}.json" for rank in range(index.ranks)] if 0 < index.ranks <= _READERS else self.blobs.names(folder)
+        )
+        with ThreadPoolExecutor(_READERS) as pool:
             texts = pool.map(self.blobs.read, [f"{folder}/{name}" for name in names])
         found = zip(names, texts, strict=True)
         return newest(index, {int(name.split(".")[0]): Journal.from_json(text) for name, text in found if text})

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from tenacity import AsyncRetrying
@@ -14,6 +15,7 @@ from ..core.concurrency import Changes, Clock, Shutdown, first
 from ..core.log import log
 from ..core.network import Connection
 from ..core.protocol import Hello, Welcome
+from ..core.records import History
 from ..errors import BlobStoreError
 from . import state as events
 from .job_state import JobStore, Owner, Superseded
@@ -25,7 +27,9 @@ _SAVE_DELAY = 0.05
 
 
 class RoundServices(Protocol):
-    async def prepare(self, ranks: int) -> events.Prepared: ...
+    async def prepare(self, ranks: int, save: Callable[[], Awaitable]) -> events.Prepared:
+        """It writes nothing until `save` has returned, which shows that this is still the controller."""
+
     async def close(self, succeeded: bool) -> None: ...
 
 
@@ -122,10 +126,10 @@ class Server:
             action, self._unsaved = self._unsaved, None
             if action is None:
                 await self._changes.wait()
-                continue
-            await self._job.amend(self.owner, history=action.history)
-            if isinstance(action, Prepare):
-                self._take(await self._prepare(action.history.rounds[-1].ranks))
+            elif isinstance(action, Prepare):
+                self._take(await self._prepare(action.history))
+            else:
+                await self._job.amend(self.owner, history=action.history)
         if self.state.phase is Phase.RESIGNED:
             successor = Owner(self.state.successor) if self.state.successor else None
             await self._job.amend(self.owner, owner=successor, history=self.state.history)
@@ -136,19 +140,14 @@ class Server:
         self._changes.notify()
         await asyncio.Future()
 
-    async def _prepare(self, ranks: int) -> Event:
+    async def _prepare(self, history: History) -> Event:
+        save = functools.partial(self._job.amend, self.owner, history=history)
         try:
-            async for attempt in self._retrying():
-                with attempt:
-                    # A write that was held up must not land on a later controller's checkpoint.
-                    if attempt.retry_state.attempt_number > 1 and (await self._job.refresh()).owner != self.owner:
-                        raise Superseded
-                    prepared = await self._services.prepare(ranks)
+            return await self._retrying()(self._services.prepare, history.rounds[-1].ranks, save)
         except Superseded:
             raise
         except Exception as error:
             return events.PreparationFailed(f"the checkpoint or the workers' store could not be prepared: {error}")
-        return prepared
 
     async def _renew(self) -> None:
         while True:

@@ -105,6 +105,7 @@ class Prepared:
     store_port: int
     checkpoint: int
     """Differs from the last round's if that round saved something."""
+    index: str = ""
 
 
 @dataclass(frozen=True)

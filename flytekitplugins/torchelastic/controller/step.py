@@ -65,10 +65,10 @@ class _Step:
                     return
             case events.Disconnected(agent) if agent in state.members:
                 self._remove(agent, Loss.DIED)
-            case events.Prepared(round_id, port, checkpoint):
+            case events.Prepared(checkpoint=checkpoint):
                 state.quick_failures *= checkpoint == state.checkpoint
                 state.checkpoint = checkpoint
-                self._start_round(round_id, port)
+                self._start_round(event)
             case events.PreparationFailed(error):
                 problem = Failure(Kind.BAD_NODE, error, node=state.name)
                 state.history = replace(state.history, rounds=state.history.rounds[:-1], startup_failure=problem)
@@ -184,7 +184,7 @@ class _Step:
         self.actions.append(Prepare(state.history))
         self._enter(Phase.PREPARING)
 
-    def _start_round(self, round_id: str, port: int) -> None:
+    def _start_round(self, prepared: events.Prepared) -> None:
         state, round_ = self.state, self.state.history.rounds[-1]
         if state.reasons:
             # A node has left meanwhile, so no worker starts.
@@ -194,7 +194,16 @@ class _Step:
         else:
             first_ranks = itertools.accumulate((node.workers for node in state.participants.values()), initial=0)
             for place, (agent, first_rank) in enumerate(zip(state.participants, first_ranks, strict=False)):
-                start = StartRound(round_.number, round_.nodes, place, round_.ranks, first_rank, round_id, port)
+                start = StartRound(
+                    round_.number,
+                    round_.nodes,
+                    place,
+                    round_.ranks,
+                    first_rank,
+                    prepared.round_id,
+                    prepared.store_port,
+                    prepared.index,
+                )
                 self.actions.append(Send(agent, start))
             self.actions.append(Log(INFO, f"Round {round_.number}: {round_.ranks} rank(s) on {round_.nodes} node(s)."))
         self._enter(Phase.RUNNING)

@@ -43,16 +43,18 @@ class Blobs:
         """`patience` is how long a call waits for a store that is down."""
         self._file_access, self._patience = file_access, patience
 
-    def _fs(self, uri: str) -> Any:
-        fs = self._file_access.get_filesystem_for_path(uri)
+    def _fs(self, uri: str, **options: Any) -> Any:
+        fs = self._file_access.get_filesystem_for_path(uri, **options)
         # Other processes write here, so a cached listing is a wrong one.
         fs.invalidate_cache()
         return fs
 
     @_waiting("read")
     def read(self, uri: str) -> bytes | None:
+        # To read in parallel, s3fs would first ask for the size.
+        options = {"max_concurrency": 1} if uri.startswith("s3://") else {}
         try:
-            return self._fs(uri).cat_file(uri)
+            return self._fs(uri, **options).cat_file(uri)
         except (FileNotFoundError, NotADirectoryError):
             return None
 

@@ -82,6 +82,8 @@ class StartRound(Message):
     first_rank: int
     round_id: str
     store_port: int
+    index: str = ""
+    """The checkpoint's index, where it is small, to spare each worker a request."""
 
 
 @dataclass(frozen=True)

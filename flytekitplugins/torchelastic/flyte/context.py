@@ -18,6 +18,7 @@ from flytekit.interfaces.stats.taggable import TaggableStats, get_stats
 from flytekit.loggers import logger, user_space_logger
 
 from ..checkpoint.handle import ElasticCheckpoint
+from ..checkpoint.index import Index
 from ..checkpoint.store import CheckpointStore
 from ..core.blobs import Blobs
 from ..core.once import once
@@ -83,7 +84,7 @@ class TaskContext:
                 found.append(SecretsManager().get(secret.group, secret.key, secret.group_version))
         return found
 
-    def enter(self, round_id: str, rank: int, round_folder: Path) -> None:
+    def enter(self, round_id: str, index: str, rank: int, round_folder: Path) -> None:
         """Makes this the current context, for the rest of the process."""
         logger.setLevel(self.log_level)
         sandbox = round_folder / f"rank-{rank}"
@@ -98,7 +99,9 @@ class TaskContext:
             logging=user_space_logger,
             raw_output_prefix=self.raw_output_prefix,
             output_metadata_prefix=self.output_metadata_prefix,
-            checkpoint=ElasticCheckpoint(checkpoints, round_id, rank, round_folder),
+            checkpoint=ElasticCheckpoint(
+                checkpoints, round_id, rank, round_folder, Index.from_json(index) if index else None
+            ),
             task_id=self.task_id,
             enable_deck=self.enable_deck,
         )

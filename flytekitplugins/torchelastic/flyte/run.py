@@ -14,15 +14,17 @@ from typing import Any, cast
 from flytekit import Deck, FlyteContext, FlyteContextManager
 from flytekit.deck.deck import TimeLineDeck
 from flytekit.extend import IgnoreOutputs
+from fsspec.utils import get_protocol
 
 from ..agent import preflight
 from ..agent.fork_server import ForkServer
 from ..agent.launcher import ProcessLauncher
+from ..config import Elastic
 from ..controller.state import State
 from ..core.log import log
 from ..core.records import Check, Failure, Kind, NodeInfo
-from ..core.settings import Settings
-from ..diagnosis import gpus
+from ..core.settings import Settings, replaces_pods
+from ..diagnosis import gpus, machine
 from ..diagnosis.hints import Advisor
 from ..errors import ElasticError, RetryableError
 from ..spec import values
@@ -35,6 +37,9 @@ from .environment import share_machine, task_environment
 from .job import Job, checkpoint_prefix
 from .result import ResultGuard, error_of
 from .settings import in_pod, make_settings, node_name
+
+_BLOB_CLIENTS = {"s3": "s3fs", "gs": "gcsfs", "abfs": "adlfs", "abfss": "adlfs"}
+_AMPLE_MEMORY = 2 * 2**30
 
 
 def run(task: Definition, inputs: dict[str, Any]) -> Any:
@@ -105,13 +110,15 @@ def _launchers(
     folder: Path,
     stack: contextlib.ExitStack,
 ) -> list[ProcessLauncher]:
-    config, method, is_alone = task.config, _start_method(task.config.start_method), not settings.endpoint
+    config, is_alone = task.config, not settings.endpoint
     shares = share_machine(environment, config.nproc_per_node, settings.min_nodes if is_alone else 1, is_alone)
+    method = _start_method(config, settings, shares[0][0])
     root = serialization.import_root(call.function.__module__)
     path = [root, *sys.path] if root and root not in sys.path else list(sys.path)
+    preload = [*_blob_clients(context), *config.preload]
     # The servers come first: they import torch while this process does, and a fork finds no agent's threads.
     servers = [
-        stack.enter_context(contextlib.closing(ForkServer(method, config.preload, variables, path, call)))
+        stack.enter_context(contextlib.closing(ForkServer(method, preload, variables, path, call)))
         for _, variables in shares
     ]
     script, call_file = serialization.guarded_script(call.function), folder / "call"
@@ -144,6 +151,12 @@ def _launchers(
     return launchers
 
 
+def _blob_clients(context: TaskContext) -> list[str]:
+    """Each worker would otherwise import them for itself, in every round."""
+    stores = {get_protocol(uri) for uri in (context.upload_prefix, context.checkpoint_prefix)}
+    return [module for protocol, module in _BLOB_CLIENTS.items() if protocol in stores]
+
+
 def _requirements(task: Definition, in_pod: bool) -> preflight.Requirements:
     config, by_gpu = task.config, task.config.nproc_per_node == "gpu"
     if not in_pod:
@@ -152,7 +165,13 @@ def _requirements(task: Definition, in_pod: bool) -> preflight.Requirements:
     return preflight.Requirements(config.dshm_mount_path, str(shm) if shm else None, by_gpu or task.requested_gpus > 0)
 
 
-def _start_method(wanted: str) -> str:
+def _start_method(config: Elastic, settings: Settings, workers: int) -> str:
+    wanted = config.start_method
+    if wanted == "forkserver" and settings.in_pod and workers == 1 and not config.preload:
+        # A lone worker shares the server's memory with no other, so the server is worth it only for fast restarts.
+        may_restart = replaces_pods(settings.min_nodes, settings.max_nodes, settings.max_restarts)
+        if not may_restart or (machine.memory_limit() or _AMPLE_MEMORY) < _AMPLE_MEMORY:
+            return "spawn"
     if wanted == "forkserver" and sys.platform != "linux":
         # macOS's own libraries are not safe to use after a fork.
         return "spawn"

@@ -39,7 +39,7 @@ STACK_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SI
 class Context(Protocol):
     """What the user's function sees of Flyte."""
 
-    def enter(self, round_id: str, rank: int, round_folder: Path) -> None: ...
+    def enter(self, round_id: str, index: str, rank: int, round_folder: Path) -> None: ...
     def secret_values(self) -> list[str]: ...
     def decks(self) -> list[Any]: ...
     def output_metadata(self, output: Any) -> Any: ...
@@ -73,6 +73,7 @@ class Assignment:
     setup: Setup
     rank: int
     round_id: str
+    index: str
     folder: Path
     environment: dict[str, str]
 
@@ -96,7 +97,7 @@ class Assignment:
 def main(assignment_file: str, inherited: Invocation | None = None) -> NoReturn:
     job, pid = Assignment.load(assignment_file), os.getpid()
     _prepare_process(job, inherited is not None)
-    job.setup.context.enter(job.round_id, job.rank, job.folder)
+    job.setup.context.enter(job.round_id, job.index, job.rank, job.folder)
     probe = Probe(lambda sample: job.write("sample", sample), speaks=job.rank == 0 and job.is_first_round)
     failure = None
     try:
