@@ -1,7 +1,11 @@
 """Runs on the Flyte that the usual config names, with the image that $IMAGE names."""
 
+import json
 import os
+import re
+import shutil
 import subprocess
+import time
 import uuid
 from datetime import timedelta
 
@@ -9,38 +13,155 @@ import pytest
 from flytekit.configuration import Config
 from flytekit.remote import FlyteRemote
 
+from flytekitplugins.torchelastic.spec import manifest
 from flytekitplugins.torchelastic.spec.pod import NCCL_VARIABLES
-from tests.harness.flyte import BIN, ROOT
+from tests import sandbox_tasks
+from tests.harness.flyte import BIN, ROOT, wait_until
 
-pytestmark = [pytest.mark.sandbox, pytest.mark.timeout(1500)]
+pytestmark = [pytest.mark.sandbox, pytest.mark.timeout(900)]
+needs_kubectl = pytest.mark.skipif(not shutil.which("kubectl"), reason="needs kubectl, set up for Flyte's cluster")
+PROJECT, DOMAIN = os.environ.get("PROJECT", "flytesnacks"), os.environ.get("DOMAIN", "development")
+TASKS = "tests/sandbox_tasks.py"
 
 
-def run(file, name):
-    project, domain = os.environ.get("PROJECT", "flytesnacks"), os.environ.get("DOMAIN", "development")
-    execution = f"e{uuid.uuid4().hex[:15]}"
-    options = ["--project", project, "--domain", domain, "--name", execution, "--image", os.environ["IMAGE"]]
-    subprocess.run([BIN / "pyflyte", "run", "--remote", *options, f"examples/{file}", name], cwd=ROOT, check=True)
-    remote = FlyteRemote(Config.auto(), project, domain)
-    return remote.wait(
-        remote.fetch_execution(name=execution), timedelta(minutes=20), timedelta(seconds=5), sync_nodes=False
-    )
+class Execution:
+    def __init__(self, file, entity, **variables):
+        self.name = f"e{uuid.uuid4().hex[:15]}"
+        options = ["--project", PROJECT, "--domain", DOMAIN, "--name", self.name, "--image", os.environ["IMAGE"]]
+        options += [f"--env={name}={value}" for name, value in variables.items()]
+        subprocess.run([BIN / "pyflyte", "run", "--remote", *options, file, entity], cwd=ROOT, check=True)
+
+    def wait(self):
+        remote = FlyteRemote(Config.auto(), PROJECT, DOMAIN)
+        execution = remote.fetch_execution(name=self.name)
+        return remote.wait(execution, timedelta(minutes=12), timedelta(seconds=1), sync_nodes=False)
+
+    def output(self, kind=str):
+        execution = self.wait()
+        assert execution.error is None
+        return execution.outputs.get("o0", kind)
+
+    def kubectl(self, *arguments):
+        command = ["kubectl", "--namespace", f"{PROJECT}-{DOMAIN}", *arguments]
+        return subprocess.run(command, capture_output=True, text=True).stdout
+
+    def objects(self, kind):
+        return json.loads(self.kubectl("get", kind, "-l", f"execution-id={self.name}", "-o", "json"))["items"]
+
+    @property
+    def job(self):
+        return wait_until(lambda: self.objects("pytorchjobs"), "the job")[0]
+
+    def pod(self, index):
+        return f"{self.job['metadata']['name']}-worker-{index}"
+
+    def await_log(self, index, pattern):
+        pod = self.pod(index)
+        return wait_until(lambda: time.sleep(0.3) or re.search(pattern, self.kubectl("logs", pod)), pattern, 300)
 
 
 @pytest.mark.parametrize(("name", "ranks"), [("one_node", "2"), ("two_nodes", "4")])
 def test_the_pods_have_their_shared_memory_and_variables(name, ranks):
-    execution = run("smoke.py", name)
-    assert execution.error is None
     expected = {"ranks": ranks, "shm": str(256 * 2**20), **dict.fromkeys(NCCL_VARIABLES, "1")}
-    assert execution.outputs.get("o0", dict[str, str]) == expected
+    assert Execution("examples/smoke.py", name).output(dict[str, str]) == expected
+
+
+def test_an_nccl_variable_of_the_executions_does_not_clash():
+    found = Execution("examples/smoke.py", "two_nodes", NCCL_ASYNC_ERROR_HANDLING=2).output(dict[str, str])
+    assert [found[name] for name in NCCL_VARIABLES] == ["2", "2"]
 
 
 def test_two_nodes_train():
-    execution = run("digits.py", "train")
+    execution = Execution("examples/digits.py", "train").wait()
     assert execution.error is None
     assert execution.outputs.get("accuracy", float) >= 0.97
     assert execution.outputs.literals["model"].scalar.blob.uri.endswith("model.pt")
 
 
-def test_a_failing_task_shows_its_root_cause():
-    message = run("smoke.py", "failing").error.message
-    assert "rank 1 on" in message and "ValueError: this batch is bad" in message and "closed by peer" not in message
+def test_a_failing_task_shows_its_root_cause_first_and_its_pods_log_stays():
+    execution = Execution("examples/smoke.py", "failing")
+    message = execution.wait().error.message
+    assert re.match(r"Round 1 failed: rank 1 on .* ValueError: this batch is bad", message)
+    if shutil.which("kubectl"):
+        wait_until(lambda: {pod["status"]["phase"] for pod in execution.objects("pods")} == {"Succeeded"}, "pods", 60)
+        assert "[rank1]: ValueError: this batch is bad" in execution.kubectl("logs", execution.pod(1))
+
+
+def test_a_map_task_makes_a_job_for_each_item():
+    assert Execution(TASKS, "mapped").output(list[int]) == [2, 10]
+
+
+def test_an_out_of_memory_kill_in_a_plain_pod_is_explained():
+    error = Execution(TASKS, "out_of_memory").wait().error
+    # With cgroup v2 the whole container is killed, and nothing of ours is left to say more.
+    is_v2 = os.path.exists("/sys/fs/cgroup/cgroup.controllers")
+    assert "OOMKilled" in error.code and (is_v2 or "Rank 0 was killed by SIGKILL. Out of memory" in error.message)
+
+
+@needs_kubectl
+def test_references_expand_and_render_prints_what_the_backend_makes():
+    execution = Execution(TASKS, "templated")
+    assert execution.output() == "/data/runs"
+
+    def facts(job):
+        workers = job["spec"]["pytorchReplicaSpecs"]["Worker"]
+        pod = workers["template"]
+        marks = [
+            {key for kind in ("labels", "annotations") for key in each["metadata"].get(kind, {})}
+            & {"on", "of", "about"}
+            for each in (job, pod)
+        ]
+        volumes = [volume for volume in pod["spec"]["volumes"] if volume["name"] == "dshm"]
+        return marks, volumes, workers["restartPolicy"], job["spec"]["runPolicy"]["cleanPodPolicy"]
+
+    assert facts(execution.job) == facts(manifest.build(manifest.registered(sandbox_tasks.templated)))
+
+
+@needs_kubectl
+def test_a_suspended_job_resumes_from_its_checkpoint_with_no_restarts():
+    execution = Execution(TASKS, "no_restarts")
+    execution.await_log(1, "training")
+    for is_suspended in (True, False):
+        patch = json.dumps({"spec": {"runPolicy": {"suspend": is_suspended}}})
+        execution.kubectl("patch", "pytorchjob", execution.job["metadata"]["name"], "--type=merge", "-p", patch)
+        wait_until(lambda gone=is_suspended: bool(execution.objects("pods")) != gone, "the pods")
+    assert execution.output() == "saved, then 2 ranks with rank 0 on worker 0"
+
+
+@needs_kubectl
+@pytest.mark.parametrize(
+    ("name", "result"),
+    [("one_restart", "2 ranks with rank 0 on worker 0"), ("a_range", "1 ranks with rank 0 on worker 1")],
+)
+def test_worker_0_is_deleted(name, result):
+    execution = Execution(TASKS, name)
+    execution.await_log(1, "training")
+    pod, start = execution.pod(0), time.time()
+    execution.kubectl("delete", "pod", pod, "--wait=false")
+    print(f"resumed after {float(execution.await_log(1, r'resumed at ([0-9.]+)')[1]) - start:.1f} s")
+    assert execution.output() == f"saved, then {result}"
+
+
+@needs_kubectl
+def test_a_lost_pod_with_no_restarts_leaves_no_other_running():
+    execution = Execution(TASKS, "no_restarts")
+    execution.await_log(1, "training")
+    execution.kubectl("delete", "pod", execution.pod(0), "--wait=false")
+    assert "replica(s) failed" in execution.wait().error.message
+    wait_until(lambda: "Running" not in {pod["status"]["phase"] for pod in execution.objects("pods")}, "pods", 60)
+
+
+@needs_kubectl
+@pytest.mark.parametrize("trouble", ["crashes", "exits 0 on SIGTERM"])
+def test_a_bad_pod_neither_ends_a_range_nor_makes_it_succeed(trouble):
+    execution = Execution(TASKS, "until_released", BAD_POD="worker-1", TROUBLE=trouble.split()[0])
+    execution.await_log(0, "training")
+    if trouble == "crashes":
+        execution.await_log(1, "has crashed 3 times")
+    else:
+        execution.await_log(1, "importing")
+        execution.kubectl("delete", "pod", execution.pod(1))
+        execution.await_log(1, "importing")
+    assert not {"Succeeded", "Failed"} & {each["type"] for each in execution.job["status"]["conditions"]}
+    execution.kubectl("exec", execution.pod(0), "--", "touch", "/dev/shm/release")
+    assert execution.wait().error is None
