@@ -3,15 +3,18 @@ ARG BASE_IMAGE=python:3.11-slim-bookworm
 FROM ${BASE_IMAGE}
 
 ENV PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1
+# GKE mounts the GPU's driver here.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} PATH=$PATH:/usr/local/nvidia/bin
 RUN python3 -m venv /opt/venv && useradd --create-home --uid 1000 flyte
 
-# "cpu", or "cuda" for the default build, which brings its own CUDA libraries.
+# "cpu", or "cuda" for the default build, which brings its own CUDA libraries. Triton needs a C compiler.
 ARG TORCH_BUILD=cpu
 ARG TORCH_VERSION=2.13.0
 ARG TORCH_CPU_SOURCE="--index-url https://download.pytorch.org/whl/cpu"
 RUN case "$TORCH_BUILD" in \
       cpu) pip install $TORCH_CPU_SOURCE "torch==$TORCH_VERSION" ;; \
-      cuda) pip install "torch==$TORCH_VERSION" ;; \
+      cuda) pip install "torch==$TORCH_VERSION" && apt-get update && \
+        apt-get install --yes --no-install-recommends gcc libc6-dev && rm -r /var/lib/apt/lists ;; \
       *) echo "TORCH_BUILD is cpu or cuda, not $TORCH_BUILD" >&2; exit 1 ;; \
     esac
 
