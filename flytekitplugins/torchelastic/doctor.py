@@ -100,7 +100,9 @@ def _inspect(name: str, workers: int, needs_gpus: bool = False) -> NodeInfo:
     node.checks += _software(torch)
     # A node's own share of the GPUs is no difference between nodes.
     settings = {name: value for name, value in sorted(os.environ.items()) if _VARIABLES.match(name)}
-    shown = {name: text.HIDDEN if text.is_secret_name(name) else text.redact(value) for name, value in settings.items()}
+    shown = {
+        name: text.HIDDEN if text.is_secret(name, value) else text.redact(value) for name, value in settings.items()
+    }
     node.checks.append(Check("CUDA_VISIBLE_DEVICES", "ok", shown.pop("CUDA_VISIBLE_DEVICES", "not set")))
     node.versions |= shown
     return node

@@ -7,27 +7,52 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
-_SECRET_NAME = re.compile(r"^_FSEC_|SECRET|TOKEN(?!I)|PASSW|CREDENTIAL|(API|ACCESS|PRIVATE|AUTH)_?KEY", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"^_FSEC_|SECRET|PASSW|PASSPHRASE|_(PASS|PWD)$|CREDENTIAL|(API|ACCESS|ACCOUNT|PRIVATE|AUTH)_?KEY|CONNECTION_?STR",
+    re.IGNORECASE,
+)
+_TOKEN_NAME = re.compile(r"TOKEN(?!I)", re.IGNORECASE)
+# As often a column's name or a mode, so these count only with a value that looks drawn at random.
+_LIKELY_NAME = re.compile(
+    r"(^|_)(KEY|AUTH|AUTHORIZATION|PAT|SAS|DSN|JWT|BEARER|COOKIE|WEBHOOK|SIGNATURE)(_|$)", re.IGNORECASE
+)
+_RANDOM = re.compile(r"(?=[A-Za-z0-9+/]*\d)(?=[A-Za-z0-9+/]*[A-Za-z])[A-Za-z0-9+/]{16}")
+_IN_TEXT = [
+    re.compile(r"(://[^/\s:@]{0,200}:)[^/\s]{1,200}(?=@)"),
+    re.compile(r"(https?://)[^/\s:@]{16,200}(?=@)"),
+    re.compile(
+        r"(?i)([?&;][\w.-]{0,40}(?:signature|token|credential|secret|password|(?:api|access|account)[-_]?key(?:id)?)=)[^&;\s'\"]+"
+    ),
+    re.compile(r"(?i)([?&](?:sig|key)=)[^&;\s'\"]{16,}"),
+    re.compile(r"(\b(?:Bearer|Basic) )(?=[\w.~+/=-]{0,200}[\d=])[\w.~+/=-]{16,}"),
+]
 _SHORTEST_SECRET = 6
 _WIDEST_LINE = 400
 HIDDEN = "[secret]"
 
 
-def is_secret_name(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name)) and not name.upper().endswith(("_FILE", "_PATH", "_DIR"))
+def is_secret(name: str, value: str) -> bool:
+    if name.upper().endswith(("_FILE", "_PATH", "_DIR", "_SOCK")):
+        return False
+    # A count, such as MAX_TOKENS.
+    is_number = re.fullmatch(r"[\d_,.]{1,15}([eE]\+?\d+)?", value.strip())
+    is_token = _TOKEN_NAME.search(name) and not is_number
+    return bool(_SECRET_NAME.search(name) or is_token or (_LIKELY_NAME.search(name) and _RANDOM.search(value)))
 
 
 def redact(text: str, requested: Iterable[str] = ()) -> str:
-    """Hides the task's secrets, variables that are named like one, and passwords in URLs."""
+    """Hides the task's secrets, variables that are named like one, and the secrets in URLs and headers."""
     # Protobuf refuses lone surrogates, which undecodable file names bring.
     text = text.encode(errors="backslashreplace").decode()
-    secrets = {*requested, *(value.strip() for name, value in os.environ.items() if is_secret_name(name))}
+    secrets = {*requested, *(value.strip() for name, value in os.environ.items() if is_secret(name, value))}
     # A secret of several lines may be indented, or shown as a repr.
     parts = {part.strip() for secret in secrets for part in secret.splitlines()}
     for part in sorted(parts, key=len, reverse=True):
         if len(part) >= _SHORTEST_SECRET:
             text = text.replace(part, HIDDEN)
-    return re.sub(r"(://[^/\s:@]{1,200}:)[^/\s@]{1,200}@", rf"\1{HIDDEN}@", text)
+    for pattern in _IN_TEXT:
+        text = pattern.sub(rf"\1{HIDDEN}", text)
+    return text
 
 
 def clip(lines: Sequence[str], most: int, head: int | None = None) -> list[str]:
