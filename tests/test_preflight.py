@@ -1,5 +1,7 @@
 """This machine has no GPU, so NVML and CUDA builds are stood in for."""
 
+import os
+
 import pynvml
 import pytest
 
@@ -51,7 +53,8 @@ def problems(
     [
         ({}, {}),
         ({"workers": 2}, {"gpus": "warn"}),
-        ({"cuda": None}, {"torch build": "warn"}),
+        ({"cuda": None}, {"torch build": "fail"}),
+        ({"cuda": None, "needed": False}, {"torch build": "warn"}),
         ({"nccl": None}, {"nccl": "warn"}),
         ({"driver": (13, 0)}, {}),
         ({"driver": (12, 2)}, {"driver": "warn"}),
@@ -169,3 +172,25 @@ def test_an_out_of_memory_kill_in_a_plain_pod_is_logged_at_once_and_becomes_the_
     advisor.check_memory("Rank 1 was killed by SIGKILL")
     assert file.read_text().startswith("Rank 1 was killed by SIGKILL. Out of memory")
     assert "Flyte will fail this pod as OOMKilled" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(("is_available", "status"), [(False, "fail"), (True, "warn")])
+def test_a_task_that_asked_for_gpus_fails_only_if_torch_itself_can_use_none(mocker, is_available, status):
+    mocker.patch.object(gpus, "_installed", return_value=[])
+    mocker.patch("torch.cuda.is_available", return_value=is_available)
+    preflight.inspect(node := NodeInfo("a", 1), {}, Requirements(needs_gpus=True))
+    assert [check.status for check in node.checks if check.name == "gpus"] == [status]
+
+
+def test_rocm_has_its_visible_devices_applied_once(mocker):
+    mocker.patch.object(gpus, "_installed", return_value=[])
+    mocker.patch("os.path.exists", return_value=True)
+    mocker.patch("torch.cuda.device_count", lambda: len(os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3").split(",")))
+    assert [gpu.id for gpu in gpus.visible({"CUDA_VISIBLE_DEVICES": "2,3"})] == ["2", "3"]
+    assert [gpu.id for gpu in gpus.visible({})] == list("0123")
+
+
+def test_preflight_asks_torch_about_cuda_in_another_process(four_gpus, mocker):
+    mocker.patch("torch._C._cuda_getArchFlags", lambda: f"sm_90 {os.getpid()}", create=True)
+    architecture, asker = Build.installed(with_architectures=True).architectures
+    assert architecture == "sm_90" and int(asker) != os.getpid()

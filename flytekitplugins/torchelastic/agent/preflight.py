@@ -40,7 +40,7 @@ class Build:
     architectures: list[str]
 
     @classmethod
-    def installed(cls) -> Build:
+    def installed(cls, with_architectures: bool = False) -> Build:
         import torch
 
         nccl = None
@@ -48,7 +48,8 @@ class Build:
             nccl = "unknown"
             with contextlib.suppress(Exception):
                 nccl = ".".join(map(str, torch.cuda.nccl.version()))
-        return cls(str(torch.__version__), torch.version.cuda, torch.version.hip, nccl, _torch.compiled_architectures())
+        architectures = gpus.in_fork(_torch.compiled_architectures) if with_architectures else None
+        return cls(str(torch.__version__), torch.version.cuda, torch.version.hip, nccl, architectures or [])
 
 
 def examine(node: NodeInfo, environment: Mapping[str, str], needs: Requirements) -> None:
@@ -66,10 +67,14 @@ def examine(node: NodeInfo, environment: Mapping[str, str], needs: Requirements)
 
 
 def inspect(node: NodeInfo, environment: Mapping[str, str], needs: Requirements) -> None:
-    build, devices = Build.installed(), gpus.visible(environment)
+    devices = gpus.visible(environment)
+    build = Build.installed(with_architectures=bool(devices))
     driver = gpus.driver() if devices else None
     node.versions = {"torch": build.torch, "CUDA": build.cuda or "none", "NCCL": build.nccl or "none"}
     node.checks += check_shared_memory(needs, machine.shared_memory(needs.shm_path))
+    if needs.needs_gpus and not devices and gpus.torch_has_accelerator(environment):
+        node.checks.append(Check("gpus", "warn", "NVML shows no GPU, though torch may use one. Nothing is checked."))
+        return
     node.checks += check_gpus(node.workers, devices, driver, build, needs.needs_gpus, _has_compat(environment))
 
 
@@ -101,8 +106,11 @@ def check_gpus(
     workers: int, devices: Sequence[Gpu], driver: Driver | None, build: Build, needed: bool, has_compat: bool = False
 ) -> Iterator[Check]:
     if not devices:
+        advice = (
+            "Check the pod's GPU request, and that LD_LIBRARY_PATH has the driver: on GKE, /usr/local/nvidia/lib64."
+        )
         yield (
-            Check("gpus", "warn", "GPUs were asked for, but NVML shows none.")
+            Check("gpus", "fail", f"GPUs were asked for, but torch can use none. {advice}")
             if needed
             else Check("gpus", "ok", "no GPU")
         )
@@ -114,16 +122,16 @@ def check_gpus(
         yield Check("gpus", "warn", f"{workers} worker(s) may leave some of {found} idle; see nproc_per_node='gpu'.")
     else:
         yield Check("gpus", "ok", found)
+    # A task that asked for no GPU may never use the ones that it sees.
+    severity = "fail" if needed else "warn"
     if not build.cuda and not build.hip:
-        yield Check("torch build", "warn", f"torch {build.torch} is a CPU build, and cannot use {found}.")
+        yield Check("torch build", severity, f"torch {build.torch} is a CPU build, and cannot use {found}.")
         return
     yield (
         Check("nccl", "ok", f"NCCL {build.nccl}")
         if build.nccl
         else Check("nccl", "warn", "torch was built without NCCL.")
     )
-    # A task that asked for no GPU may never use the ones that it sees.
-    severity = "fail" if needed else "warn"
     if build.cuda and driver:
         yield _check_driver(build.cuda, driver, "warn" if has_compat else severity)
     for gpu in {

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import importlib
+import json
 import os
+import signal
 import sys
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+_FORK_PATIENCE = 120
 
 
 class Gpu(NamedTuple):
@@ -61,11 +66,6 @@ def _installed() -> list[tuple[str, Gpu]]:
                 gpu = Gpu(str(index), nvml.nvmlDeviceGetName(handle), nvml.nvmlDeviceGetCudaComputeCapability(handle))
                 parts = [(uuid, gpu._replace(id=uuid)) for uuid in _mig_uuids(nvml, handle)]
                 found += parts or [(nvml.nvmlDeviceGetUUID(handle), gpu)]
-    if not found and os.path.exists("/dev/kfd"):
-        import torch
-
-        # AMD's GPUs, which NVML does not know. ROCm builds of torch count them without a context.
-        found = [("", Gpu(str(index), "AMD GPU", None)) for index in range(torch.cuda.device_count())]
     return found
 
 
@@ -80,6 +80,8 @@ def _mig_uuids(nvml: Any, handle: Any) -> list[str]:
 
 def visible(environment: Mapping[str, str]) -> list[Gpu]:
     installed = _installed()
+    if not installed and os.path.exists("/dev/kfd"):
+        return _amd(environment)
     if "CUDA_VISIBLE_DEVICES" not in environment:
         return [gpu for _, gpu in installed]
     chosen = []
@@ -95,6 +97,44 @@ def visible(environment: Mapping[str, str]) -> list[Gpu]:
             break
         chosen.append(matches[0]._replace(id=entry))
     return chosen
+
+
+def _amd(environment: Mapping[str, str]) -> list[Gpu]:
+    """NVML does not know them. torch's count has taken CUDA_VISIBLE_DEVICES into account."""
+    count = in_fork(lambda: sys.modules["torch"].cuda.device_count(), environment) or 0
+    ids = environment["CUDA_VISIBLE_DEVICES"].split(",") if "CUDA_VISIBLE_DEVICES" in environment else range(count)
+    return [Gpu(str(each).strip(), "AMD GPU", None) for each in ids][:count]
+
+
+def torch_has_accelerator(environment: Mapping[str, str]) -> bool:
+    def ask() -> bool:
+        torch = sys.modules["torch"]
+        return torch.cuda.is_available() or (hasattr(torch, "accelerator") and torch.accelerator.is_available())
+
+    # No answer is no proof.
+    return cuda_is_touched() or in_fork(ask, environment) is not False
+
+
+def in_fork(question: Callable[[], Any], environment: Mapping[str, str] = os.environ) -> Any:
+    """Asks torch what would make this process unsafe to fork. None if it has no answer."""
+    importlib.import_module("torch")
+    reader, writer = os.pipe()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        pid = os.fork()
+    if pid == 0:
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(_FORK_PATIENCE)
+            os.environ.update(environment)
+            os.write(writer, json.dumps(question()).encode())
+        finally:
+            os._exit(0)
+    os.close(writer)
+    with open(reader) as answer:
+        text = answer.read()
+    os.waitpid(pid, 0)
+    return json.loads(text or "null")
 
 
 def cuda_is_touched() -> bool:
