@@ -43,7 +43,8 @@ def until_restarted() -> str:
     checkpoint.write(b"saved")
     ranks()
     print("training", flush=True)
-    while ranks():
+    while True:
+        ranks()
         time.sleep(0.1)
 
 

@@ -55,6 +55,9 @@ def failure_of(work, **inputs):
             ["GPU's memory has run out, with nproc_per_node=2"],
         ),
         ("raise dist.DistBackendError('NCCL error: unhandled system error')", True, ["flyte-elastic doctor"]),
+        ("raise dist.DistBackendError('NCCL error: Duplicate GPU detected : rank 1 and 0')", False, ["set_device"]),
+        ("raise dist.DistBackendError('NCCL error: Cuda failure 2 out of memory')", False, ["memory has run out"]),
+        ("raise RuntimeError('This class is not fork-safe')", False, ["multiprocessing_context='spawn'"]),
         ("raise RuntimeError('CUDA error: uncorrectable ECC error encountered')", True, ["ECC"]),
     ],
 )
@@ -151,7 +154,7 @@ def test_as_flyte_shows_it_a_huge_deep_error_after_some_rounds_is_60_lines_with_
         (
             "import mmap\nfile = open('/dev/shm/big', 'w+b')\nfile.truncate(2**25)\n"
             "mmap.mmap(file.fileno(), 0).write(bytes(2**25))",
-            "SIGBUS",
+            r"(?s)SIGBUS.*taken by /dev/shm/big \(8 MiB\)",
         ),
     ],
 )
@@ -161,3 +164,11 @@ def test_running_out_of_shared_memory_gives_its_size_and_the_setting(elastic, tm
     assert re.search(symptom, job.result.error)
     assert "/dev/shm has 8 MiB. Raise dshm_size_limit (now '1Gi')" in job.result.error
     assert "/dev/shm has 8 MiB, and 1Gi was asked for" in job.log()
+
+
+@pytest.mark.skipif(not has_namespaces(), reason="needs user namespaces, for a small temporary folder")
+def test_a_full_temporary_folder_does_not_hide_the_error(elastic, tmp_path):
+    small = ["sh", "-c", 'mount -t tmpfs -o size=8m tmpfs "$TMPDIR" && exec "$@"', "sh"]
+    body = "Path(os.environ['TMPDIR'], 'big').write_bytes(bytes(2**24))"
+    error = operator.run(Attempt(tmp_path, elastic(body, "None")), prefix=small).result.error
+    assert "raised OSError: [Errno 28] No space left on device" in error and "/tmp/big (" in error

@@ -62,7 +62,7 @@ def test_nccl_reports_a_timeout_by_aborting_and_never_notices_a_rank_that_return
     assert hang.overdue(waiter, now=600) == pending and hang.overdue(waiter, now=30) is None
 
     def finding(entered):
-        return hang.finding([hang.activity([waiter], {3: Sample({"0": entered})}, [], now=600)], None)
+        return hang.finding([hang.activity([waiter], {3: {"0": entered}}, now=600)], None)
 
     assert "rank 3 returned" in finding(7).summary and finding(8) is None
 
@@ -74,7 +74,40 @@ def test_a_clean_up_that_meets_a_closed_connection_does_not_hide_the_users_excep
     assert exceptions.classify(closed_by_peer) is Kind.EXCEPTION
 
 
-def test_redaction_leaves_what_only_sounds_secret(monkeypatch):
-    monkeypatch.setenv("TOKENIZER_NAME", "bert-base")
-    monkeypatch.setenv("WANDB_API_KEY", "abcdef123")
-    assert text.redact("bert-base abcdef123 s3://me:pw@host/x") == "bert-base [secret] s3://me:[secret]@host/x"
+SECRET = "0123456789abcdef"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "is_hidden"),
+    [
+        *((name, SECRET, True) for name in ("WANDB_KEY", "HF_TOKEN", "GITHUB_PAT", "SENTRY_DSN", "X_AUTH")),
+        *((name, "hunter22", True) for name in ("DB_PASS", "MYSQL_PWD", "PGPASSWORD", "AZURE_CONNECTION_STRING")),
+        ("DB_PASSWORD", "12345678", True),
+        ("MAX_TOKENS", "1000000", False),
+        ("TOKEN_BUDGET", "3.5e+12", False),
+        ("TOKENIZER_NAME", "bert-base", False),
+        ("LABEL_KEY", "segmentation_mask", False),
+        ("PWD", "/home/flyte", False),
+        ("SSH_AUTH_SOCK", f"/tmp/{SECRET}", False),
+    ],
+)
+def test_which_variables_are_secrets(monkeypatch, name, value, is_hidden):
+    monkeypatch.setenv(name, value)
+    assert text.redact(f"it is {value}.") == f"it is {'[secret]' if is_hidden else value}."
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "s3://me:{}@host/x",
+        "redis://:{}@host",
+        "https://{}@example.org/a.git",
+        "https://store.test/a?X-Amz-Credential={0}&X-Amz-Signature={0}&part=1",
+        "https://store.test/a?sv=2024&sig={}",
+        "https://store.test/a?access_token={}",
+        "AccountName=a;AccountKey={};",
+        "Authorization: Bearer {}",
+    ],
+)
+def test_secrets_in_urls_and_headers_are_hidden_and_the_rest_stays(form):
+    assert text.redact(form.format(SECRET)) == form.format("[secret]")

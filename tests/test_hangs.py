@@ -3,15 +3,10 @@ import logging
 import pytest
 
 from flytekitplugins.torchelastic import RetryableError
-from flytekitplugins.torchelastic.core import _torch
 from flytekitplugins.torchelastic.core.log import log
 from flytekitplugins.torchelastic.diagnosis import hang
 
 START = 'dist.init_process_group("gloo")\ndist.barrier()\n'
-has_counters = pytest.mark.skipif(
-    not hasattr(_torch._c10d().torch._C._distributed_c10d, "_dump_fr_trace"),
-    reason="this torch does not count gloo's collectives",
-)
 
 
 def error_of(work):
@@ -50,10 +45,8 @@ def test_a_long_wait_is_reported_with_equal_stacks_grouped_and_the_job_goes_on(e
     assert first.startswith("Ranks 0, 3 waited") and who.startswith("Ranks 1-2 on") and "time.sleep(0.5)" in where
 
 
-@pytest.mark.parametrize("lingers", [False, pytest.param(True, marks=has_counters)])
-def test_a_rank_that_returns_while_others_wait_ends_the_round(elastic, lingers):
-    linger = "import threading; threading.Thread(target=threading.Event().wait).start()" if lingers else "pass"
-    body = f"{START}if rank == 1:\n    {linger}\n    return\ndist.all_reduce(torch.ones(1))"
+def test_a_rank_that_returns_while_others_wait_ends_the_round(elastic):
+    body = f"{START}if rank == 1:\n    return\ndist.all_reduce(torch.ones(1))"
     assert "rank 1 returned while other ranks were waiting" in error_of(elastic(body, "None", nnodes=2))
 
 
@@ -94,6 +87,19 @@ def test_hang_timeout_restarts_a_round_in_which_all_are_stuck_or_a_framework_set
             "    [dist.send, dist.recv][rank](torch.ones(1), 1 - rank)\ndist.barrier()",
             3,
             id="point to point",
+        ),
+        pytest.param(
+            f"{START}import threading\nlater = threading.Timer(7 * (rank == 2), dist.barrier)\nlater.start()\n"
+            "if rank == 0: later.join()",
+            None,
+            id="a thread's collective after the return, as in an async save",
+        ),
+        pytest.param(
+            f"{START}import atexit\natexit.register(time.sleep, 8 * (rank == 1))\ntime.sleep(7 * (rank == 2))\n"
+            "dist.gather(torch.ones(1), [torch.ones(1) for _ in range(3)] if rank == 0 else None)\n"
+            "dist.destroy_process_group()",
+            None,
+            id="one rank is late to a last gather",
         ),
     ],
 )

@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch.distributed.distributed_c10d as c10d
 from flytekit import FlyteContextManager, FlyteDirectory, FlyteFile
+from flytekit.bin import entrypoint
 from flytekit.configuration import StatsConfig
 from flytekit.core.checkpointer import SyncCheckpoint
 from flytekit.core.data_persistence import FileAccessProvider
@@ -17,7 +18,8 @@ from flytekitplugins.torchelastic.flyte import _flytekit
 
 
 def test_torch_has():
-    assert {"default_pg_timeout", "default_pg_nccl_timeout", "_world"} <= vars(c10d).keys()
+    assert {"default_pg_timeout", "default_pg_nccl_timeout", "_world", "_update_default_pg"} <= vars(c10d).keys()
+    assert hasattr(c10d.torch._C, "_cuda_hasPrimaryContext") or not c10d.torch.version.cuda
 
 
 def test_the_nccl_default_is_read_when_a_group_is_made():
@@ -35,7 +37,7 @@ def test_the_collective_counters_count(elastic):
         group = dist.new_group()
         for each in (None, None, group):
             dist.all_reduce(torch.ones(1), group=each)
-        return repr((_torch.collectives_entered(), _torch._backend_names()))
+        return repr((_torch.collectives_entered(), _torch.backend_names()))
         """
     assert elastic(body, "str")() == repr(({"0": 2, "1": 1}, {"gloo"}))
 
@@ -67,7 +69,7 @@ def test_a_backend_with_a_recorder_of_its_own_is_read_too(mocker):
         return pickle.dumps({"pg_status": status} if backend == "nccl2" else {})
 
     mocker.patch("torch._C._distributed_c10d._dump_fr_trace", dump, create=True)
-    mocker.patch.object(_torch, "_backend_names", return_value={"gloo", "nccl2"})
+    mocker.patch.object(_torch, "backend_names", return_value={"gloo", "nccl2"})
     assert _torch.collective_counters() == (5, 4)
 
 
@@ -79,5 +81,9 @@ def test_flytekit_has(tmp_path):
     assert _flytekit.upload_metadata(FileAccessProvider(tmp_path, str(tmp_path), execution_metadata={"a": "b"})) == {
         "a": "b"
     }
+    assert all(
+        inspect.iscoroutinefunction(inspect.unwrap(getattr(FileAccessProvider, name))) for name in ("get", "_put")
+    )
+    assert "file_access.put_data(ctx.execution_state.engine_dir" in inspect.getsource(entrypoint._dispatch_execute)
     for lazy in (FlyteFile("a"), FlyteDirectory("a")):
         assert {"_remote_source", "_downloaded"} <= vars(lazy).keys()

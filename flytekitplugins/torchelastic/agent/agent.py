@@ -18,6 +18,8 @@ REMINDER_INTERVAL = 30.0
 _FIRST_REMINDER = 10.0
 # How long the ranks get to fail on their own, so that the cause is not mistaken for a rank that we stopped.
 _SETTLE = {StopReason.PEER: 5.0, StopReason.TIMEOUT: 1.0}
+_REASONS = {Kind.STOPPED: StopReason.STOPPED, Kind.TIMEOUT: StopReason.TIMEOUT, Kind.PEER: StopReason.PEER}
+_MAY_SAVE = {StopReason.STOPPED, StopReason.RESIZE}
 _FAULT_GRACE = 2.0
 # Breaking a start off costs the fork server, and a healthy start is over sooner.
 _ABANDON_START_AFTER = 10.0
@@ -189,8 +191,11 @@ class Agent:
     async def _supervise(self, group: WorkerGroup, told: set[StopReason], timeout: float | None) -> None:
         """Tells the controller of any new kind of failure, and waits for the next change."""
         if kinds := {failure.kind for failure in group.failures}:
-            own_fault = kinds - {Kind.PEER, Kind.TIMEOUT}
-            reason = StopReason.FAULT if own_fault else StopReason.TIMEOUT if Kind.TIMEOUT in kinds else StopReason.PEER
+            reason = (
+                StopReason.FAULT
+                if kinds - _REASONS.keys()
+                else next(_REASONS[each] for each in _REASONS if each in kinds)
+            )
             if reason not in told:
                 told.add(reason)
                 self._connection.send(StopRound(reason))
@@ -212,7 +217,7 @@ class Agent:
             if left <= 1e-3:
                 break
             await self._supervise(group, told, left)
-        explained = self._shutdown.is_requested or {StopReason.FAULT, StopReason.RESIZE} & {*self._reasons}
+        explained = self._shutdown.is_requested or {StopReason.FAULT, *_MAY_SAVE} & {*self._reasons}
         return await group.stack_dumps() if group.running and not explained else []
 
     async def _stop(self, group: WorkerGroup) -> None:
@@ -220,6 +225,8 @@ class Agent:
         group.terminate()
         while group.alive and (left := since + self._grace() - self._clock.monotonic()) > 1e-3:
             await self._next_change(group, None if math.isinf(left) else left)
+        if group.alive and self._grace() not in (0, _FAULT_GRACE):
+            log.warning("The grace period of %g s has run out, so the workers are killed.", self._grace())
         await group.kill()
 
     def _grace(self) -> float:
@@ -228,5 +235,5 @@ class Agent:
         if self._shutdown.is_requested and self._settings.in_pod:
             # Only the kubelet knows the pod's real grace period, and it will enforce it.
             return math.inf
-        may_save = self._shutdown.is_requested or self._reasons[:1] == [StopReason.RESIZE]
+        may_save = self._shutdown.is_requested or _MAY_SAVE & {*self._reasons[:1]}
         return self._settings.grace if may_save else _FAULT_GRACE

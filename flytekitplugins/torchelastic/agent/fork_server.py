@@ -30,12 +30,12 @@ from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn
 
-import psutil
-
 from ..core.log import log
 from ..diagnosis import gpus
 from ..errors import ElasticError, RetryableError
+from ..worker import ending, variables
 from ..worker import main as worker
+from . import processes
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _IMPORT_PATIENCE = 900
@@ -186,11 +186,12 @@ def serve(fd: int, agent: int, method: str, preload: list[str], path: list[str],
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
         sys.path[:] = path
         connection = Connection(fd)
-        error, note = (None, None) if method == "spawn" else _import_libraries(preload, method == "fork")
+        with variables.recording([*_ALWAYS_PRELOADED, *preload]) as readers:
+            error, note = (None, None) if method == "spawn" else _import_libraries(preload, method == "fork")
         _prctl(_PR_SET_PDEATHSIG, 0)
         with contextlib.suppress(EOFError, ConnectionError):
             connection.send((error, note))
-            _answer(connection, method == "spawn" or (method == "forkserver" and note is not None), call)
+            _answer(connection, method == "spawn" or (method == "forkserver" and note is not None), call, readers)
         _end_descendants()
     raise AssertionError("unreachable")
 
@@ -230,10 +231,12 @@ def _one_thread() -> Iterator[None]:
     torch.set_num_threads(threads)
 
 
-def _answer(connection: Connection, fresh_interpreter: bool, call: worker.Invocation | None) -> None:
-    woken, wake = socket.socketpair()
-    wake.setblocking(False)
-    signal.set_wakeup_fd(wake.fileno(), warn_on_full_buffer=False)
+def _answer(
+    connection: Connection, fresh_interpreter: bool, call: worker.Invocation | None, readers: variables.Readers
+) -> None:
+    woken, wake = os.pipe()
+    os.set_blocking(wake, False)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     server = os.getpid()
 
@@ -243,8 +246,9 @@ def _answer(connection: Connection, fresh_interpreter: bool, call: worker.Invoca
         with _never_returning():
             os.setsid()
             signal.set_wakeup_fd(-1)
-            for each in (connection, woken, wake):
-                each.close()
+            connection.close()
+            os.close(woken)
+            os.close(wake)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -252,17 +256,14 @@ def _answer(connection: Connection, fresh_interpreter: bool, call: worker.Invoca
             if fresh_interpreter:
                 os.environ.update(worker.Assignment.load(assignment).environment)
                 os.execv(sys.executable, _command(sys.path, worker.__name__, "main", assignment))
-            worker.main(assignment, call)
+            worker.main(assignment, call, readers)
         raise AssertionError("unreachable")
 
     while True:
         ready = wait([connection, woken])
         if woken in ready:
-            woken.recv(4096)
+            os.read(woken, 4096)
         for pid, code in _reaped():
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                # Its DataLoader workers would keep its sockets open, and its peers waiting.
-                os.killpg(pid, signal.SIGKILL)
             connection.send((pid, code, time.time()))
         if connection in ready:
             if (assignments := connection.recv()) is None:
@@ -277,16 +278,17 @@ def _reaped() -> Iterator[tuple[int, int]]:
 
 
 def _end_descendants() -> None:
-    deadline = time.monotonic() + 4
-    while (descendants := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
-        for process in descendants:
-            kill_group(process.pid)
+    since = time.monotonic()
+    while (found := processes.descendants(os.getpid())).all and (waited := time.monotonic() - since) < 4:
+        processes.send(
+            found.all if waited > processes.CLEANER_PATIENCE else found.programs + found.helpers, signal.SIGKILL
+        )
         time.sleep(0.005)
-        list(_reaped())
+    list(_reaped())
 
 
 def _fork() -> int:
-    worker.flush_streams()
+    ending.flush_streams()
     with warnings.catch_warnings():
         # Python 3.12 warns of any thread. Those here are idle event loops and thread pools.
         warnings.simplefilter("ignore", DeprecationWarning)

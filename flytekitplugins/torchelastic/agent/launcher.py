@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import asyncio
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..core.concurrency import first
 from ..core.protocol import StartRound
 from ..core.records import Failure, Kind, NodeInfo
+from ..core.settings import Settings
 from ..core.text import redact
 from ..diagnosis.hints import Advisor
 from ..errors import ElasticError, RetryableError
 from ..worker import serialization
 from ..worker.main import Assignment, Setup
+from . import processes
 from .fork_server import ForkServer
 from .worker_group import Workers
+
+_OUTCOME_SIZE = 2**16
+_LEFTOVER_PATIENCE = 300
 
 
 @dataclass
@@ -26,7 +33,7 @@ class ProcessLauncher:
     """Holds the files of the latest round."""
     advisor: Advisor
     run_id: str
-    max_restarts: int
+    settings: Settings
     monitor_interval: float
 
     async def prepare(self) -> Failure | None:
@@ -35,10 +42,17 @@ class ProcessLauncher:
             return Failure(Kind.BAD_NODE, f"{name}: {self.node.failed[0].detail}", node=name)
         try:
             await self.server.ready()
+            await first(self._await_leftovers(), asyncio.sleep(_LEFTOVER_PATIENCE))
+            if stuck := processes.descendants(self.server.pid).all:
+                raise RetryableError(f"Process {stuck[0].pid} of the last round does not die, and may hold its GPU.")
         except ElasticError as error:
             kind = Kind.BAD_NODE if isinstance(error, RetryableError) else Kind.BAD_SETUP
             return Failure(kind, f"{name}: {redact(str(error))}", node=name)
         return None
+
+    async def _await_leftovers(self) -> None:
+        while processes.descendants(self.server.pid).all:
+            await asyncio.sleep(0.25)
 
     async def start(self, round_: StartRound, store_host: str) -> Workers:
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -46,6 +60,7 @@ class ProcessLauncher:
         jobs = [self._assign(round_, store_host, local_rank) for local_rank in range(self.node.workers)]
         for job in jobs:
             serialization.dump(job, job.file("assignment"))
+            job.file("outcome.draft").write_bytes(bytes(_OUTCOME_SIZE))
         while (pids := await self.server.start([str(job.file("assignment")) for job in jobs])) is None:
             await self.server.ready()
         return Workers(self.server, jobs, pids, self.node.name, self.advisor, self.monitor_interval)
@@ -65,9 +80,9 @@ class ProcessLauncher:
             "MASTER_ADDR": store_host,
             "MASTER_PORT": round_.store_port,
             "TORCHELASTIC_RESTART_COUNT": round_.number - 1,
-            "TORCHELASTIC_MAX_RESTARTS": self.max_restarts,
+            "TORCHELASTIC_MAX_RESTARTS": self.settings.max_restarts,
             "TORCHELASTIC_RUN_ID": self.run_id,
-            "TORCHELASTIC_USE_AGENT_STORE": True,
+            "TORCHELASTIC_USE_AGENT_STORE": self.settings.shares_store,
             "TORCHELASTIC_ERROR_FILE": self.folder / f"{rank}.error.json",
         }
         environment = {name: str(value) for name, value in variables.items()}

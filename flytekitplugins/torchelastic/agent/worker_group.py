@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 import os
 import signal
 import time
@@ -11,15 +12,17 @@ from dataclasses import dataclass
 
 import psutil
 
+from ..core import text
 from ..core.log import log
 from ..core.records import Activity, Failure, Kind, Sample, StackDump
 from ..diagnosis import hang, stacks
 from ..diagnosis.hints import Advisor
 from ..worker.main import STACK_SIGNAL, Assignment, Outcome
-from .fork_server import ForkServer, kill_group
+from . import processes
+from .fork_server import ForkServer
 
-EXIT_PATIENCE = 30.0
-_MOST_EXIT_WAITS = 60
+EXIT_PATIENCE = 1800.0
+_EXIT_REMINDER = 30.0
 _KILL_PATIENCE = 10.0
 _GLANCE = 0.2
 
@@ -30,10 +33,11 @@ class _Worker:
     pid: int
     alive: bool = True
     outcome: Outcome | None = None
+    """A failure as soon as it is known. A success only once the process has exited with 0."""
+    returned_at: float | None = None
+    is_reminded: bool = False
 
     def sample(self) -> Sample:
-        if self.outcome and self.outcome.sample:
-            return self.outcome.sample
         try:
             return Sample.from_json(self.job.file("sample").read_text())
         except FileNotFoundError:
@@ -51,8 +55,7 @@ class Workers:
         self._server, self._node, self._advisor, self._interval = server, node, advisor, interval
         self._workers = [_Worker(job, pid) for job, pid in zip(jobs, pids, strict=True)]
         self._stopping = False
-        self._all_returned_at: float | None = None
-        self._cpu_at_exit: list[float] = []
+        self._programs: list[psutil.Process] = []
         advisor.begin_round()
 
     @property
@@ -70,67 +73,72 @@ class Workers:
 
     @property
     def alive(self) -> bool:
-        return any(each.alive for each in self._workers)
+        return any(each.alive for each in self._workers) or any(map(processes.is_running, self._programs))
 
     async def changed(self) -> None:
         """Returns when a worker has an outcome or has exited."""
 
-        def progress() -> list[tuple[bool, bool]]:
-            return [(each.alive, each.outcome is None) for each in self._workers]
+        def progress() -> list[object]:
+            return [self.alive, *((each.alive, each.outcome is None) for each in self._workers)]
 
         before = progress()
         while progress() == before:
             await self._poll(self._interval)
-            if len(self.returned) == len(self._workers):
-                self._bound_exit()
 
-    def _bound_exit(self) -> None:
-        """Workers that have all returned get their time to join their threads and exit."""
-        now = time.monotonic()
-        self._all_returned_at = self._all_returned_at or now
-        if self.alive and now - self._all_returned_at >= EXIT_PATIENCE * len(self._cpu_at_exit):
-            self._cpu_at_exit.append(sum(_cpu_seconds(each.pid) for each in self._workers if each.alive))
-            *before, used = self._cpu_at_exit
-            # One that is at work may be finishing a save in the background.
-            if before and (abs(used - before[-1]) < EXIT_PATIENCE / 50 or len(before) >= _MOST_EXIT_WAITS):
-                log.warning("A thread or exit handler keeps a worker alive after its return, so it is killed.")
-                self._kill()
+    def _descendants(self) -> processes.Descendants:
+        return processes.descendants(self._server.pid, (each.pid for each in self._workers if each.alive))
 
     async def _poll(self, timeout: float) -> None:
         exits = {pid: (code, moment) for pid, code, moment in await self._server.exits(timeout)}
         for worker in self._workers:
             worker.alive &= worker.pid not in exits
+        if exits:
+            # A dead rank's DataLoader workers would keep its sockets open, and its peers waiting.
+            programs = {each.pid for each in self._programs}
+            helpers = (each for each in self._descendants().helpers if processes.session(each) in exits)
+            processes.send((each for each in helpers if not programs & processes.ancestors(each)), signal.SIGKILL)
         if self._stopping:
             return
         self._advisor.watch()
         written = set(os.listdir(self._workers[0].job.folder))
         for worker in self._workers:
-            if worker.outcome is not None:
-                continue
-            if f"{worker.job.rank}.outcome" in written:
-                worker.outcome = Outcome.from_json(worker.job.file("outcome").read_text())
-            elif worker.pid in exits:
-                worker.outcome = Outcome(_death(worker, *exits[worker.pid]))
-            if worker.outcome:
-                self._complete(worker, worker.outcome)
+            if worker.outcome is None:
+                worker.outcome = _outcome(worker, written, exits.get(worker.pid)) or self._overstay(worker)
+                if worker.outcome:
+                    self._complete(worker, worker.outcome)
+
+    def _overstay(self, worker: _Worker) -> Outcome | None:
+        """Python waits without limit for threads, children and exit handlers, which may be writing the outputs."""
+        waited = time.monotonic() - (worker.returned_at or math.inf)
+        what = "returned {:g} s ago, and still waits for a thread, a child process or an exit handler"
+        if waited > _EXIT_REMINDER and not worker.is_reminded:
+            worker.is_reminded = True
+            log.warning("Rank %d %s. It has up to %g s.", worker.job.rank, what.format(_EXIT_REMINDER), EXIT_PATIENCE)
+        if waited < EXIT_PATIENCE:
+            return None
+        hint = "What it was writing may be incomplete. End such work before the return, or make it a daemon."
+        return Outcome(Failure(Kind.EXIT, what.format(EXIT_PATIENCE), worker.job.rank, hints=[hint], time=time.time()))
 
     def _complete(self, worker: _Worker, outcome: Outcome) -> None:
         job = worker.job
         owes_value = job.rank == 0 and job.setup.has_outputs and not job.file("ignored").exists()
-        # A result counts only with the outcome that is written after it.
-        if not outcome.failure and owes_value and not (outcome.sample and job.file("result").exists()):
+        # A result counts only with the mark that is made after it.
+        if not outcome.failure and owes_value and not (worker.returned_at and job.file("result").exists()):
             summary = "exited with code 0 instead of returning the task's outputs"
             outcome.failure = Failure(Kind.EXIT, summary, job.rank, time=time.time())
         if outcome.failure:
             outcome.failure.node = self._node
-            outcome.failure.hints = self._advisor.hints(outcome.failure)
+            outcome.failure.hints += self._advisor.hints(outcome.failure)
         self._advisor.check_memory(f"Rank {job.rank} {outcome.failure.summary if outcome.failure else 'returned'}")
 
     def activity(self) -> Activity:
         running = [each.sample() for each in self._workers if each.outcome is None]
-        done = [each for each in self._workers if each.outcome and not each.outcome.failure]
-        returned = {each.job.rank: each.outcome.sample for each in done if each.outcome and each.outcome.sample}
-        return hang.activity(running, returned, [each.job.rank for each in done if each.alive], time.monotonic())
+        returned = {
+            each.job.rank: each.outcome.collectives if each.outcome else {}
+            for each in self._workers
+            if each.returned_at
+        }
+        return hang.activity(running, returned, time.monotonic())
 
     async def stack_dumps(self) -> list[StackDump]:
         """Where the running ranks are now. The stacks come from a signal handler, so they need no GIL."""
@@ -162,28 +170,48 @@ class Workers:
 
     def terminate(self) -> None:
         """From here on nothing that a worker does counts: one that saves and returns has not finished the task."""
-        self._stopping = True
-        for worker in self._workers:
-            if worker.alive and worker.outcome is None:
-                # Not to its group: a DataLoader whose workers die raises in the middle of the save.
-                worker.send(signal.SIGTERM)
-                worker.send(signal.SIGCONT)
-
-    def _kill(self) -> None:
-        self._stopping = True
-        for worker in self._workers:
-            if worker.alive:
-                kill_group(worker.pid)
+        if self._stopping:
+            return
+        self._stopping, self._programs = True, self._descendants().programs
+        # A worker that has failed is running its exit handlers, or has had its signal.
+        workers = [each for each in self._workers if each.alive and (each.outcome is None or each.returned_at)]
+        for number in (signal.SIGTERM, signal.SIGCONT):
+            processes.send(self._programs, number)
+            for worker in workers:
+                worker.send(number)
 
     async def kill(self) -> None:
-        self._kill()
-        deadline = time.monotonic() + _KILL_PATIENCE
-        while self.alive and time.monotonic() < deadline:
-            await self._poll(0.05)
-        for worker in self._workers:
-            if worker.alive:
-                log.warning("Rank %d is stuck in the kernel and does not die. Going on without it.", worker.job.rank)
-                worker.alive = False
+        """Ends all that the round has started. The launcher waits for any that the kernel does not let go."""
+        if len(self.returned) == len(self._workers) and (left := self._descendants().programs):
+            names = text.listing(
+                [repr(text.clip([text.redact(processes.command(each))], 1)[0][:80]) for each in left], 3
+            )
+            log.warning("The workers have ended without waiting for %s, which is killed now.", names)
+        self._stopping, since = True, time.monotonic()
+        while (found := self._descendants()).all or any(each.alive for each in self._workers):
+            waited = time.monotonic() - since
+            if waited > _KILL_PATIENCE:
+                log.warning("Some of the round's processes are stuck, and do not die.")
+                break
+            for worker in self._workers:
+                if worker.alive:
+                    worker.send(signal.SIGKILL)
+            victims = found.all if waited > processes.CLEANER_PATIENCE else found.programs + found.helpers
+            processes.send(victims, signal.SIGKILL)
+            await self._poll(0.01)
+
+
+def _outcome(worker: _Worker, written: set[str], exit_: tuple[int, float] | None) -> Outcome | None:
+    job = worker.job
+    if f"{job.rank}.returned" in written:
+        worker.returned_at = worker.returned_at or time.monotonic()
+    said = Outcome.from_json(job.file("outcome").read_text()) if f"{job.rank}.outcome" in written else Outcome()
+    if name := next((name for name in ("SIGTERM", "SIGINT") if f"{job.rank}.{name}" in written), None):
+        hint = "The signal did not come from its agent. Look for a `kill`, or a watchdog such as earlyoom."
+        return Outcome(Failure(Kind.STOPPED, f"was told to stop by {name}", job.rank, hints=[hint], time=time.time()))
+    if said.failure or not exit_:
+        return said if said.failure else None
+    return Outcome(_death(worker, *exit_), said.collectives)
 
 
 def _death(worker: _Worker, code: int, moment: float) -> Failure | None:
@@ -200,6 +228,7 @@ def _death(worker: _Worker, code: int, moment: float) -> Failure | None:
         if code == -signal.SIGABRT and (overdue := hang.overdue(sample, time.monotonic())):
             # That is how NCCL's watchdog reports a timeout.
             failure.kind, failure.summary = Kind.TIMEOUT, f"aborted after {overdue.timeout:g} s in {overdue.operation}"
+    failure.summary += " after its function had returned" * bool(worker.returned_at)
     if stack or sample.stack:
         heading = "Python stack (most recent call last):" if stack else "Last seen at (most recent call last):"
         failure.detail = "\n".join([heading, *(f"  {frame}" for frame in stack or sample.stack)])

@@ -39,7 +39,7 @@ def close_round(
         return lose(round_, losses, settings)
     if reasons and reasons[0][1] is StopReason.RESIZE:
         return round_
-    faulty = [name for name, reason in reasons if reason is StopReason.FAULT]
+    faulty = [name for name, reason in reasons if reason in (StopReason.FAULT, StopReason.STOPPED)]
     failures = [failure for report in reports.values() for failure in report.failures]
     # The sort is stable, and each node lists its own failures by its own clock.
     failures.sort(key=lambda each: (_blame(each), faulty.index(each.node) if each.node in faulty else len(faulty)))

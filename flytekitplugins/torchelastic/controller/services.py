@@ -10,23 +10,28 @@ from typing import Any
 from ..checkpoint.manager import CheckpointManager
 from ..core.log import log
 from ..core.network import LOOPBACK
+from ..core.settings import Settings
 from .state import Prepared
 
 _LARGEST_INDEX = 2**17
 
 
 class Services:
-    def __init__(self, checkpoints: CheckpointManager, loopback_only: bool) -> None:
-        self._checkpoints, self._loopback_only = checkpoints, loopback_only
+    def __init__(self, checkpoints: CheckpointManager, settings: Settings) -> None:
+        self._checkpoints, self._settings = checkpoints, settings
         self._store: Any = None
 
     async def prepare(self, ranks: int, save: Callable[[], Awaitable]) -> Prepared:
         index, _ = await asyncio.gather(asyncio.to_thread(self._checkpoints.next_index, ranks), save())
         index = await asyncio.to_thread(self._checkpoints.begin_round, index)
         # A store from an earlier round would hand out that round's addresses.
-        self._store = await asyncio.to_thread(_serve, self._loopback_only)
+        self._store = await asyncio.to_thread(_serve, self._settings.endpoint is None)
+        port = self._store.port
+        if not self._settings.shares_store:
+            # Rank 0 takes the port that this has found free.
+            self._store = None
         text, identity = index.to_json(), hash(tuple(save.root for save in index.saves))
-        return Prepared(index.round, self._store.port, identity, text if len(text) < _LARGEST_INDEX else "")
+        return Prepared(index.round, port, identity, text if len(text) < _LARGEST_INDEX else "")
 
     async def close(self, succeeded: bool) -> None:
         self._store = None

@@ -1,4 +1,4 @@
-"""Private names of torch that workers and checks use, each detected by feature. None of it touches CUDA.
+"""Private names of torch that workers and checks use, each detected by feature. None of it initialises CUDA.
 
 tests/test_private_names.py fails when any of them moves.
 """
@@ -7,8 +7,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.util
+import os
 import pickle
 import sys
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -25,9 +28,6 @@ def set_default_collective_timeout(seconds: float) -> None:
     _c10d().default_pg_timeout = _c10d().default_pg_nccl_timeout = timedelta(seconds=seconds)
 
 
-_groups_of_ddp: set[Any] = set()
-
-
 def keep_gloo_groups_of_ddp() -> None:
     """Avoids a deadlock in torch, met by a function that calls `destroy_process_group` and then returns.
 
@@ -35,30 +35,111 @@ def keep_gloo_groups_of_ddp() -> None:
     """
     import torch
 
+    kept = set()
+
     def keep(parent: Any, *_: object) -> None:
         if isinstance(parent, torch.nn.parallel.DistributedDataParallel):
             group = getattr(parent, "process_group", None)
             if group is not None and _c10d()._world.pg_map.get(group, ("",))[0] != "nccl":
-                _groups_of_ddp.add(group)
+                kept.add(group)
 
     torch.nn.modules.module.register_module_module_registration_hook(keep)
+
+
+def route_store_creation(through: Callable[..., Any]) -> None:
+    """`through` gets torch's function, and then its arguments."""
+    module: Any = importlib.import_module("torch.distributed.rendezvous")
+    module._create_c10d_store = functools.partial(through, module._create_c10d_store)
+
+
+def on_new_default_group(action: Callable[[], None]) -> None:
+    update = _c10d()._update_default_pg
+
+    def updated(group: Any) -> None:
+        update(group)
+        if group is not None:
+            action()
+
+    _c10d()._update_default_pg = updated
+
+
+def turn_on_flight_recorder() -> None:
+    """Without it, NCCL's timeout looks like any other abort. Later versions have it on, under another name."""
+    import torch
+
+    if torch.__version__ < "2.10" and "TORCH_FR_BUFFER_SIZE" not in os.environ:
+        os.environ.setdefault("TORCH_NCCL_TRACE_BUFFER_SIZE", "2000")
+
+
+def synchronize_gpus() -> None:
+    """Raises a kernel's late error. Left to itself, torch waits for the current device, and makes a context there."""
+    import torch
+
+    for device in range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ():
+        if torch._C._cuda_hasPrimaryContext(device):  # type: ignore[attr-defined]
+            torch.cuda.synchronize(device)
+
+
+def is_config(module: str) -> bool:
+    return any(kind.__name__ == "ConfigModule" for kind in type(sys.modules.get(module)).__mro__)
+
+
+def evaluate_config(module: str) -> dict[str, Any]:
+    """The plain settings that a config module would have if it were imported now."""
+    spec: Any = importlib.util.spec_from_file_location(f"{module}_again", sys.modules[module].__file__)
+    again = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(again)
+    finally:
+        del sys.modules[spec.name]
+    settings = {key: getattr(again, key) for key, entry in again._config.items() if not getattr(entry, "alias", None)}
+    return {key: value for key, value in settings.items() if isinstance(value, int | float | str | None)}
+
+
+def set_config(module: str, key: str, value: Any) -> None:
+    """As its default, since newer versions keep what is assigned for one thread only."""
+    config = sys.modules[module]
+    if hasattr(entry := config._config[key], "default"):
+        entry.default = value
+    else:
+        setattr(config, key, value)
+
+
+def read_log_variables() -> None:
+    import torch
+
+    torch._logging._init_logs()
+    torch.distributed.set_debug_level_from_env()
 
 
 def _groups() -> dict[str, Any]:
     return {name: group for group, name in list(_c10d()._world.pg_names.items())}
 
 
-def collectives_entered() -> dict[str, int]:
-    """By group name, which is the same on all of a group's ranks. The default group is "0"."""
+def _backends(group: Any) -> list[Any]:
+    return [group._get_backend(device) for device in group._device_types]
+
+
+def collectives_entered(unmixed: bool = False) -> dict[str, int]:
+    """By group name, which is the same on all of a group's ranks. The default group is "0".
+
+    A group with two backends counts for one of them only, and `unmixed` leaves it out.
+    """
     counts = {}
     for name, group in _groups().items():
         with contextlib.suppress(AttributeError, RuntimeError):
-            counts[name] = group._get_sequence_number_for_group()
+            if not unmixed or len({backend.name() for backend in _backends(group)}) == 1:
+                counts[name] = group._get_sequence_number_for_group()
     return counts
 
 
-def _backend_names() -> set[str]:
-    return {group._get_backend(device).name() for group in _groups().values() for device in group._device_types}
+def backend_names() -> set[str]:
+    return {backend.name() for group in _groups().values() for backend in _backends(group)}
+
+
+def group_timeouts() -> list[timedelta | None]:
+    backends = (backend for group in _groups().values() for backend in _backends(group))
+    return [getattr(getattr(backend, "options", None), "_timeout", None) for backend in backends]
 
 
 def _flight_records(with_entries: bool) -> list[dict]:
@@ -67,7 +148,7 @@ def _flight_records(with_entries: bool) -> list[dict]:
     dumps = [common, nccl]
     if common and "backend" in (common.__doc__ or ""):
         # Newer versions keep a recorder for each backend, and their "nccl" is one named "nccl2".
-        dumps += [functools.partial(common, backend=name) for name in _backend_names() - {"gloo"}]
+        dumps += [functools.partial(common, backend=name) for name in backend_names() - {"gloo"}]
     return [pickle.loads(dump(with_entries, False, False)) for dump in dumps if dump]
 
 
@@ -89,7 +170,9 @@ def pending_collectives() -> list[Pending] | None:
     """Each group's oldest unfinished collective, or None if the flight recorder is off. Too slow for polling."""
     groups, oldest = _groups(), {}
     entries = [entry for record in _flight_records(True) for entry in record.get("entries", [])]
-    for entry in entries:
+    # The operations of a batch are never retired. They share their numbers with the last entry, which is the batch's.
+    latest = {(each["process_group"][0], each["collective_seq_id"], each.get("p2p_seq_id")): each for each in entries}
+    for entry in latest.values():
         name = entry["process_group"][0]
         if not entry["retired"] and entry["state"] != "completed" and name in groups and name not in oldest:
             oldest[name] = Pending(
@@ -103,7 +186,7 @@ def pending_collectives() -> list[Pending] | None:
 
 
 def compiled_architectures() -> list[str]:
-    """`torch.cuda.get_arch_list` would initialise the driver."""
+    """`torch.cuda.get_arch_list` would initialise the driver. Older versions forbid CUDA in forks even after this."""
     import torch
 
     flags = getattr(torch._C, "_cuda_getArchFlags", lambda: None)()

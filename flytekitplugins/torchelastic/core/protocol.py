@@ -17,6 +17,8 @@ class StopReason(str, Enum):
     """A rank has lost a peer, which gets a moment to tell why."""
     TIMEOUT = "timeout"
     HANG = "hang"
+    STOPPED = "stopped"
+    """A rank was told to stop from outside, so all get the grace period to save."""
     RESIZE = "resize"
     """A node leaves or comes, so the workers get the grace period to save."""
 

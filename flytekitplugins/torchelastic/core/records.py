@@ -32,6 +32,7 @@ class Kind(str, Enum):
     RECOVERABLE = "recoverable"
     EXIT = "exit"
     SIGNAL = "signal"
+    STOPPED = "told to stop"
     HARDWARE = "hardware"
     TIMEOUT = "timeout"
     PEER = "peer"
@@ -79,6 +80,8 @@ class Sample(Record):
     pending: list[Pending] = field(default_factory=list)
     in_group: bool = False
     waiting_since: float | None = None
+    uncovered: float | None = None
+    """The timeout in force, if the rank waits where torch may not enforce it."""
     stack: list[str] = field(default_factory=list)
     changed_at: float = 0.0
     taken_at: float = 0.0
@@ -104,9 +107,12 @@ class Activity(Record):
     started: bool = False
     quiet_for: float | None = None
     waited_for: float = 0.0
+    uncovered_for: float = 0.0
+    exceeded: float | None = None
+    """A timeout that has passed, and that torch has not enforced."""
     stuck_in: list[Pending] = field(default_factory=list)
     returned: dict[int, dict[str, int]] = field(default_factory=dict)
-    lingering: list[int] = field(default_factory=list)
+    """The ranks that have returned, with the counts of collectives that are final, as they have exited too."""
 
 
 @dataclass

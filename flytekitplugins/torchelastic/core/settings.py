@@ -31,6 +31,8 @@ class Settings:
     keep_alive_max_attempt: int
     hang_timeout: float | None = None
     grace: float = 30
+    shares_store: bool = True
+    """Whether the controller serves the workers' store. Otherwise rank 0 does."""
     in_pod: bool = False
     cleans_pods: bool = True
     """Whether the operator deletes the pods that still run, with their logs, once one has exited 0."""

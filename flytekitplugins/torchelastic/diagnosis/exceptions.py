@@ -20,12 +20,16 @@ _TRANSPORT = re.compile(
 _TIMED_OUT = re.compile(r"timed out (?!connecting)|timeout|failed to pass monitoredBarrier", re.IGNORECASE)
 _PEER_GONE = re.compile(
     r"closed by peer|reset by peer|connection (was likely )?closed|socket (unexpectedly )?closed|connection refused"
-    r"|broken pipe|read error|failed to recv|remote process exited|ncclRemoteError",
+    r"|broken pipe|read error|failed to recv|remote process exited|ncclRemoteError|communicator was aborted",
     re.IGNORECASE,
 )
 _HARDWARE = re.compile(
     r"NCCL (error|communicator)|nccl\w+Error|uncorrectable (ECC|NVLink)|fallen off the bus|busy or unavailable"
     r"|CUDA error: (unspecified launch failure|unknown error|system not yet initialized)|CUDA unknown error"
+)
+# NCCL reports these as it does a broken device.
+_USERS_OWN = re.compile(
+    r"Duplicate GPU detected|out of memory|Failed to CUDA (host )?[cm]?alloc|ncclInvalid(Usage|Argument)"
 )
 _LOADER_KILLED = re.compile(r"DataLoader worker \(pid[^)]*\)[^\n]*(killed by signal|exited unexpectedly)")
 _MOST_LINES = 30
@@ -44,6 +48,8 @@ def _own_kind(error: BaseException) -> Kind | None:
     if not isinstance(error, RuntimeError):
         return None
     message = "".join(traceback.format_exception_only(error))[:5000]
+    if _USERS_OWN.search(message):
+        return None
     from_store = type(error).__name__ in ("DistNetworkError", "DistStoreError")
     if from_store or _TRANSPORT.search(message):
         if _TIMED_OUT.search(message) and "closed by peer" not in message:

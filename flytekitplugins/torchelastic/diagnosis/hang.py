@@ -13,7 +13,10 @@ REPORT_AFTER = 60.0
 _STALE_AFTER = 3.0
 _CERTAIN_AFTER = 3.0
 _MOST_GROUPS = 3
-JOINING = Pending("", "init_process_group", number=1, timeout=0)
+# torch gets the first word on a timeout that it does enforce.
+_TIMEOUT_MARGIN = 3.0
+JOINS = ""
+"""Among the counts of collectives, how often the rank has joined a default group."""
 
 
 def _waited(sample: Sample, now: float) -> float | None:
@@ -41,16 +44,18 @@ def _quiet_for(sample: Sample, now: float) -> float:
     return max(sample.taken_at, now - _STALE_AFTER) - sample.changed_at
 
 
-def activity(running: Sequence[Sample], returned: Mapping[int, Sample], lingering: list[int], now: float) -> Activity:
+def activity(running: Sequence[Sample], returned: dict[int, dict[str, int]], now: float) -> Activity:
     waits = [(_waited(sample, now) or 0.0, sample) for sample in running]
     stuck = {(p.group, p.number): p for waited, sample in waits if waited >= _CERTAIN_AFTER for p in sample.pending}
+    uncovered = [(waited, sample.uncovered) for waited, sample in waits if sample.uncovered is not None]
     return Activity(
         started=any(map(_has_completed_one, running)),
         quiet_for=min((_quiet_for(sample, now) for sample in running if sample.in_group), default=None),
         waited_for=max((waited for waited, _ in waits), default=0.0),
+        uncovered_for=max((waited for waited, _ in uncovered), default=0.0),
+        exceeded=next((limit for waited, limit in uncovered if limit and waited > limit + _TIMEOUT_MARGIN), None),
         stuck_in=list(stuck.values()),
-        returned={rank: sample.entered for rank, sample in returned.items()},
-        lingering=lingering,
+        returned=returned,
     )
 
 
@@ -60,26 +65,27 @@ def returned_early(ranks: Sequence[int], operation: str = "a collective") -> Fai
     return Failure(Kind.RETURNED_EARLY, summary, hints=[hint])
 
 
-def _never_entered(pending: Pending, rank: int, entered: Mapping[str, int] | None) -> bool:
-    if entered is None or (pending.ranks is not None and rank not in pending.ranks):
-        return False
-    return not entered if pending == JOINING else entered.get(pending.group, 0) < pending.number
+def _never_enters(pending: Pending, rank: int, final: Mapping[str, int]) -> bool:
+    is_member = pending.ranks is None or rank in pending.ranks
+    return is_member and final.get(pending.group, pending.number) < pending.number
 
 
 def finding(nodes: Sequence[Activity], hang_timeout: float | None) -> Failure | None:
     """Why the round must end, if it must."""
-    returned = {rank: entered for node in nodes for rank, entered in node.returned.items()}
-    lingering = {rank for node in nodes for rank in node.lingering}
+    returned = {rank: final for node in nodes for rank, final in node.returned.items()}
     for pending in (pending for node in nodes for pending in node.stuck_in):
-        # gloo itself fails a collective that needs a process which has exited, and its counts are rougher.
-        suspects = lingering if pending.operation.startswith("gloo") else returned
-        missed = [rank for rank in suspects if _never_entered(pending, rank, returned.get(rank))]
-        if missed:
+        # gloo itself fails a collective that needs a process which has exited.
+        missed = [rank for rank, final in returned.items() if _never_enters(pending, rank, final)]
+        if missed and not pending.operation.startswith("gloo"):
             return returned_early(missed, pending.operation)
+    if limit := next((node.exceeded for node in nodes if node.exceeded), None):
+        hint = "If so long a wait is normal here, raise collective_timeout, or the timeout that your framework passes."
+        return Failure(Kind.TIMEOUT, f"a collective did not begin within its timeout of {limit:g} s", hints=[hint])
     quiet = min((node.quiet_for for node in nodes if node.quiet_for is not None), default=0.0)
+    if not any(node.started for node in nodes):
+        quiet = min(quiet, max((node.uncovered_for for node in nodes), default=0.0))
     winding_up = returned and not any(node.waited_for for node in nodes)
-    armed = any(node.started for node in nodes) and not winding_up
-    if hang_timeout and armed and quiet >= hang_timeout:
+    if hang_timeout and quiet >= hang_timeout and not winding_up:
         hint = f"If so long a pause is normal here, raise hang_timeout (now {hang_timeout:g})."
         return Failure(Kind.HANG, f"no collective completed for {quiet:.0f} s", hints=[hint])
     return None

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import re
+import tempfile
 from pathlib import Path
 from typing import Any, Protocol
 
 from ..core.log import log
 from ..core.records import Failure, Kind
 from ..core.text import size
+from ..spec.pod import SHM_PATH
 from . import machine
 
 _SHM = re.compile(
@@ -17,7 +19,9 @@ _SHM = re.compile(
     r"|while creating shared memory segment"
 )
 _KILLED = re.compile(r"killed by (SIGKILL|signal: Killed)")
-_CUDA_MEMORY = re.compile(r"CUDA out of memory|CUDA error: out of memory|OutOfMemoryError")
+_CUDA_MEMORY = re.compile(
+    r"CUDA out of memory|CUDA error: out of memory|OutOfMemoryError|Cuda failure.*out of memory|Failed to CUDA c?alloc"
+)
 _CRASH = re.compile(r"killed by SIG(SEGV|ABRT|ILL|FPE)")
 
 
@@ -63,7 +67,20 @@ class Advisor:
             return [
                 f"Shared memory has probably run out: /dev/shm has {size(shm.total)}. Raise dshm_size_limit (now "
                 f"{self._config.dshm_size_limit!r}) and the task's memory, or lower the DataLoader's num_workers, "
-                "prefetch_factor or batch size. An explicit pod_template needs Elastic.pod_template(base) to get it."
+                "prefetch_factor or batch size. An explicit pod_template needs Elastic.pod_template(base) to get it.",
+                *_fillers(SHM_PATH),
+            ]
+        if "No space left on device" in said:
+            return [line for folder in (SHM_PATH, tempfile.gettempdir()) for line in _fillers(folder)]
+        if "Duplicate GPU detected" in said:
+            return [
+                "Two ranks use one GPU. Call torch.cuda.set_device(int(os.environ['LOCAL_RANK'])) before the first "
+                f"collective, and have a GPU for each of nproc_per_node={self._config.nproc_per_node!r}."
+            ]
+        if "not fork-safe" in said:
+            return [
+                "DataLoader workers are forks here, as under torchrun. Make the file system object in the worker that "
+                "uses it, or pass DataLoader(multiprocessing_context='spawn'), which the stock plugin implies."
             ]
         if _KILLED.search(said):
             return [self._about_kill()]
@@ -90,3 +107,14 @@ class Advisor:
                 "Raise Resources(mem=...), or use fewer workers."
             )
         return f"The cgroup counted no out-of-memory kill, so something else sent the signal; {facts}."
+
+
+def _fillers(folder: str) -> list[str]:
+    """The files that take a good part of a folder's volume. No restart frees those."""
+    usage = machine.shared_memory(folder)
+    large = [
+        f"{path} ({size(length)})"
+        for length, path in machine.largest_files(folder)
+        if usage and length > usage.total / 10
+    ]
+    return [f"Much of {folder} is taken by {', '.join(large)}, which a restart does not delete."] if large else []

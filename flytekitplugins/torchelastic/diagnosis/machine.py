@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import os
 import re
@@ -28,6 +29,15 @@ def shared_memory(path: str = SHM_PATH) -> Usage | None:
         return Usage(*shutil.disk_usage(path)[:2])
     except OSError:
         return None
+
+
+def largest_files(folder: str) -> list[tuple[int, str]]:
+    paths = (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    found = []
+    for path in itertools.islice(paths, 10_000):
+        with contextlib.suppress(OSError):
+            found.append((os.lstat(path).st_blocks * 512, path))
+    return sorted(found, reverse=True)[:3]
 
 
 def _read(controller: str, v1_file: str, v2_file: str | None) -> list[str]:

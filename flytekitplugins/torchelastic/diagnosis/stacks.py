@@ -11,7 +11,8 @@ from types import FrameType
 
 from ..core.text import clip
 
-_LAUNCHER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "worker", "main.py")
+_WORKER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "worker", "")
+_LAUNCHER = os.path.join(_WORKER, "main.py")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _MOST_FRAMES = 6
@@ -31,9 +32,8 @@ def after_launcher(files: Sequence[str]) -> int:
 def telling(files: Sequence[str]) -> list[int]:
     """The positions worth showing. Of each run of library frames, those are the first and the last."""
     inner = [False, *map(_is_library, files), False]
-    return [
-        position for position in range(after_launcher(files), len(files)) if not all(inner[position : position + 3])
-    ]
+    places = (place for place in range(after_launcher(files), len(files)) if not files[place].startswith(_WORKER))
+    return [place for place in places if not all(inner[place : place + 3])]
 
 
 def _lines(frames: Sequence[Frame]) -> list[str]:

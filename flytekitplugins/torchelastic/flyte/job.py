@@ -55,7 +55,7 @@ class Job:
             own_hosts(settings),
             None if is_alone else ThreadedBlobs(blobs),
             outputs or "",
-            lambda: Services(CheckpointManager(blobs, checkpoints, previous, outputs), is_alone),
+            lambda: Services(CheckpointManager(blobs, checkpoints, previous, outputs), settings),
             Tcp(is_alone),
             time,
             self._shutdown,
@@ -85,12 +85,13 @@ class Job:
             self._loop.close()
 
     def _call(self, coroutine: Coroutine) -> Any:
-        # In a notebook or at a terminal. A handler of the user's own stays.
-        interrupts = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        with _handling([signal.SIGTERM] + [signal.SIGINT] * interrupts, self._request_shutdown):
+        on_interrupt = signal.getsignal(signal.SIGINT)
+        with _handling([signal.SIGTERM] + [signal.SIGINT] * callable(on_interrupt), self._request_shutdown):
             try:
                 return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
             except Leaving:
+                if self._interrupted and callable(on_interrupt):
+                    on_interrupt(signal.SIGINT, None)
                 code = TERMINATED if self._shutdown.is_requested else 1
                 raise KeyboardInterrupt if self._interrupted else SystemExit(code) from None
             except Exception as error:
@@ -100,8 +101,10 @@ class Job:
                 raise SystemExit(1) from None
 
     def _request_shutdown(self, number: int, _frame: object) -> None:
-        self._interrupted |= number == signal.SIGINT
-        self._shutdown.is_urgent |= number == signal.SIGINT
+        if number == signal.SIGINT:
+            self._shutdown.is_urgent, self._interrupted = self._shutdown.is_requested, True
+            if not self._shutdown.is_urgent:
+                self._loop.call_soon_threadsafe(log.warning, "The workers may save. Ctrl-C again ends them at once.")
         self._shutdown.is_requested = True
         self._loop.call_soon_threadsafe(self._shutdown.notify)
 

@@ -35,6 +35,7 @@ from .context import TaskContext
 from .definition import Definition
 from .environment import share_machine, task_environment
 from .job import Job, checkpoint_prefix
+from .patches import active_patch
 from .result import ResultGuard, error_of
 from .settings import in_pod, make_settings, node_name
 
@@ -113,6 +114,9 @@ def _launchers(
     config, is_alone = task.config, not settings.endpoint
     shares = share_machine(environment, config.nproc_per_node, settings.min_nodes if is_alone else 1, is_alone)
     method = _start_method(config, settings, shares[0][0])
+    if method == "fork" != config.start_method:
+        # A fork deadlocks in OpenMP if the test's process has run a parallel operation.
+        shares = [(workers, variables | {"OMP_NUM_THREADS": "1"}) for workers, variables in shares]
     root = serialization.import_root(call.function.__module__)
     path = [root, *sys.path] if root and root not in sys.path else list(sys.path)
     preload = [*_blob_clients(context), *config.preload]
@@ -140,14 +144,14 @@ def _launchers(
             # As in a pod of its own.
             context = dataclasses.replace(context, working_directory=tempfile.mkdtemp(dir=folder))
         timeout = cast("float | None", config.collective_timeout)
-        setup = Setup(context, call_file, script, list(sys.argv), timeout, task.has_outputs)
+        setup = Setup(context, call_file, script, list(sys.argv), timeout, task.has_outputs, not is_alone)
         # The stock plugin's default was 5 s, which configs that were copied from it would only wait out.
         interval, run_id = min(cast(float, config.monitor_interval), 1.0), context.execution_id.name or "local"
         files, advisor = (
             folder / f"node-{index}",
             Advisor(config, task.termination_log if settings.in_pod and is_alone else None),
         )
-        launchers.append(ProcessLauncher(node, server, setup, files, advisor, run_id, config.max_restarts, interval))
+        launchers.append(ProcessLauncher(node, server, setup, files, advisor, run_id, settings, interval))
     return launchers
 
 
@@ -167,6 +171,9 @@ def _requirements(task: Definition, in_pod: bool) -> preflight.Requirements:
 
 def _start_method(config: Elastic, settings: Settings, workers: int) -> str:
     wanted = config.start_method
+    if wanted != "fork" and not settings.in_pod and (patched := active_patch()):
+        log.info("A test has patched %r, so the workers start with 'fork', and see that too.", patched)
+        wanted = "fork"
     if wanted == "forkserver" and settings.in_pod and workers == 1 and not config.preload:
         # A lone worker shares the server's memory with no other, so the server is worth it only for fast restarts.
         may_restart = replaces_pods(settings.min_nodes, settings.max_nodes, settings.max_restarts)
@@ -176,14 +183,16 @@ def _start_method(config: Elastic, settings: Settings, workers: int) -> str:
         # macOS's own libraries are not safe to use after a fork.
         return "spawn"
     if wanted == "fork" and gpus.cuda_is_touched():
-        log.warning("This process has initialised CUDA, which a fork cannot use. Using 'forkserver' instead.")
+        log.warning(
+            "This process has initialised CUDA, which a fork cannot use. Using 'forkserver', which sees no patches."
+        )
         return "forkserver"
     return wanted
 
 
 def _write_call(call: Invocation, file: Path, main_is_imported: bool) -> None:
     try:
-        serialization.dump(call, file, main_is_imported)
+        serialization.dump(call, file, main_is_imported, call.function)
     except Exception as error:
         raise ElasticError(
             f"The task's function or inputs cannot be sent to the workers: {error}. Define the task at the top level "

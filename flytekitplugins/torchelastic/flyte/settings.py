@@ -52,6 +52,7 @@ def make_settings(
         max_restarts=config.max_restarts,
         hang_timeout=cast("float | None", config.hang_timeout),
         grace=Settings.grace if grace is None else grace,
+        shares_store=environment.get("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") != "1",
         in_pod=in_pod(ctx),
         cleans_pods=getattr(config.run_policy, "clean_pod_policy", None) in (None, CleanPodPolicy.RUNNING),
         endpoint=_endpoint() if is_job else None,

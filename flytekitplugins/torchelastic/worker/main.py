@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
-import ctypes
 import faulthandler
 import gc
 import io
-import logging
 import os
 import signal
 import sys
-import threading
 import time
-import traceback
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Protocol
 
@@ -25,11 +20,11 @@ from flytekit.extend import IgnoreOutputs
 from flytekit.interfaces.random import random as flyte_random
 
 from ..core import _torch
-from ..core.records import Failure, Kind, Record, Sample
+from ..core.records import Failure, Kind, Record
 from ..core.text import redact
 from ..diagnosis import exceptions
 from ..errors import ConfigWarning
-from . import serialization
+from . import ending, serialization, signals, store, variables
 from .probe import Probe
 
 # Frameworks use SIGUSR1 and SIGUSR2.
@@ -53,7 +48,8 @@ class Invocation(NamedTuple):
 @dataclass
 class Outcome(Record):
     failure: Failure | None = None
-    sample: Sample | None = None
+    collectives: dict[str, int] = field(default_factory=dict)
+    """The counts at the process's end."""
 
 
 @dataclass
@@ -66,6 +62,7 @@ class Setup:
     argv: list[str]
     collective_timeout: float | None
     has_outputs: bool
+    spans_machines: bool
 
 
 @dataclass
@@ -86,7 +83,10 @@ class Assignment:
 
     def write(self, kind: str, record: Record) -> None:
         draft = self.file(f"{kind}.draft")
-        draft.write_text(record.to_json())
+        # In place, since the agent has set room aside for the outcome, and the folder may be full by now.
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT), "w") as file:
+            file.write(record.to_json())
+            file.truncate()
         draft.replace(self.file(kind))
 
     @staticmethod
@@ -94,26 +94,40 @@ class Assignment:
         return serialization.load(Path(path))
 
 
-def main(assignment_file: str, inherited: Invocation | None = None) -> NoReturn:
+def main(
+    assignment_file: str, inherited: Invocation | None = None, readers: variables.Readers | None = None
+) -> NoReturn:
     job, pid = Assignment.load(assignment_file), os.getpid()
     _prepare_process(job, inherited is not None)
     job.setup.context.enter(job.round_id, job.index, job.rank, job.folder)
     probe = Probe(lambda sample: job.write("sample", sample), speaks=job.rank == 0 and job.is_first_round)
-    failure = None
     try:
-        _run(job, inherited, probe)
-    except BaseException as error:
-        if os.getpid() == pid:
-            failure = _record(job, error)
-    if os.getpid() != pid:
-        # The user's code has forked, and this copy of it is not the rank.
+        probe.start()
+        if readers is not None:
+            variables.follow(readers)
+        try:
+            _run(job, inherited)
+        finally:
+            if job.rank == 0 and os.getpid() == pid:
+                with contextlib.suppress(Exception):
+                    serialization.dump(job.setup.context.decks(), job.file("decks"))
+        if os.getpid() != pid:
+            ending.end_copy(None)
+        job.file("returned").touch()
+        ending.clean_up(joins_threads=True)
+        _torch.synchronize_gpus()
+        job.write("outcome", Outcome(None, probe.stop()))
         os._exit(0)
-    if job.rank == 0:
-        with contextlib.suppress(Exception):
-            serialization.dump(job.setup.context.decks(), job.file("decks"))
-    flush_streams()
-    job.write("outcome", Outcome(failure, probe.stop()))
-    _exit(1 if failure else 0)
+    except BaseException as error:
+        if os.getpid() != pid:
+            ending.end_copy(error)
+        try:
+            failure = _record(job, error)
+            ending.flush_streams()
+            job.write("outcome", Outcome(failure))
+            ending.clean_up(joins_threads=False)
+        finally:
+            os._exit(1)
 
 
 def _prepare_process(job: Assignment, forked_from_task: bool) -> None:
@@ -124,6 +138,7 @@ def _prepare_process(job: Assignment, forked_from_task: bool) -> None:
             stream.reconfigure(line_buffering=True)
     # The task is defined again in every worker, and its warnings have been given.
     warnings.simplefilter("ignore", ConfigWarning)
+    signals.note_stop_signals(lambda name: job.file(name).touch())
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
     faulthandler.enable(os.open(job.file("crash"), flags), all_threads=True)
     # Other threads' frames cannot be read safely while they run.
@@ -136,10 +151,11 @@ def _prepare_process(job: Assignment, forked_from_task: bool) -> None:
     if job.setup.collective_timeout is not None:
         _torch.set_default_collective_timeout(job.setup.collective_timeout)
     _torch.keep_gloo_groups_of_ddp()
+    store.route_stores(job.setup.spans_machines)
     # A fork has what its parent read from the environment, and drew at random, when it imported a library.
     flyte_random.seed()
     if forked_from_task:
-        atexit._clear()
+        ending.forget_parents_clean_up()
         if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(threads):
             torch.set_num_threads(int(threads))
     else:
@@ -150,9 +166,8 @@ def _prepare_process(job: Assignment, forked_from_task: bool) -> None:
         lightning.rank_zero_only.rank = job.rank
 
 
-def _run(job: Assignment, inherited: Invocation | None, probe: Probe) -> None:
+def _run(job: Assignment, inherited: Invocation | None) -> None:
     pid = os.getpid()
-    probe.start()
     function, inputs = inherited or _load_call(job.setup)
     try:
         value = function(**inputs)
@@ -163,8 +178,11 @@ def _run(job: Assignment, inherited: Invocation | None, probe: Probe) -> None:
         if exit_.code not in (None, 0):
             raise
         return
-    if job.rank == 0 and job.setup.has_outputs and os.getpid() == pid:
-        _send(job, value)
+    if os.getpid() == pid:
+        # Kernels run after their calls have returned, and may yet fail.
+        _torch.synchronize_gpus()
+        if job.rank == 0 and job.setup.has_outputs:
+            _send(job, value)
 
 
 def _load_call(setup: Setup) -> Invocation:
@@ -181,6 +199,8 @@ def _send(job: Assignment, value: Any) -> None:
     metadata = [(each, found) for each in outputs if (found := job.setup.context.output_metadata(each))]
     try:
         serialization.dump((value, metadata), job.file("result"))
+    except OSError:
+        raise
     except Exception as error:
         raise TypeError(
             f"The task's return value, of type {type(value).__name__}, cannot be sent from rank 0 to Flyte: "
@@ -199,30 +219,3 @@ def _record(job: Assignment, error: BaseException) -> Failure:
     with contextlib.suppress(Exception):
         serialization.dump(error, job.file("exception"))
     return failure
-
-
-def flush_streams() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
-
-
-def _exit(code: int) -> NoReturn:
-    """What a script's end does, less taking the modules apart, which with torch takes about a second."""
-    try:
-        if code == 0:
-            threading._shutdown()  # type: ignore[attr-defined]
-            if (cuda := sys.modules["torch"].cuda).is_initialized():
-                # NCCL calls return before their kernels run, and peers may still need this rank's part.
-                cuda.synchronize()
-        atexit._run_exitfuncs()
-        logging.shutdown()
-        for each in gc.get_objects():
-            if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
-                with contextlib.suppress(Exception):
-                    each.flush()
-        flush_streams()
-        ctypes.CDLL(None).fflush(None)
-    except BaseException:
-        traceback.print_exc()
-    os._exit(code)

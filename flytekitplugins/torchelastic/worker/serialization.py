@@ -17,21 +17,22 @@ import cloudpickle
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: Any, main_is_imported: bool) -> None:
+    def __init__(self, file: Any, main_is_imported: bool, function: object) -> None:
         super().__init__(file, protocol=5)
-        self._main_is_imported = main_is_imported
+        self._main_is_imported, self._function = main_is_imported, function
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):
             # cloudpickle would replace the file's name, and tracebacks would lose their lines.
             return marshal.loads, (marshal.dumps(value),)
-        if isinstance(value, type | types.FunctionType) and (home := self._home(value)):
-            name = value.__name__
-            named = getattr(sys.modules[home], name, None)
-            if named is value and home == "__main__":
-                return NotImplemented
-            if getattr(named, "task_function", None) is value:
-                return _task_function, (home, name)
+        is_in_main = isinstance(value, type | types.FunctionType) and self._home(value) == "__main__"
+        if is_in_main and getattr(sys.modules["__main__"], value.__name__, None) is value:
+            return NotImplemented
+        # A decorator may have made the task's function any kind of callable. Its name now means the task.
+        if value is self._function and (home := self._home(value)):
+            for name, named in list(vars(sys.modules[home]).items()):
+                if _function_of(named) is value:
+                    return _task_function, (home, name)
         torch = sys.modules.get("torch")
         if torch and type(value) is torch.Tensor and _needs_copy(value, torch):
             return value.detach().to("cpu", copy=True).requires_grad_(value.requires_grad).__reduce_ex__(5)
@@ -39,7 +40,7 @@ class _Pickler(cloudpickle.Pickler):
 
     def _home(self, value: Any) -> str | None:
         """The module of a class or function, if the other side can import it."""
-        name = value.__module__
+        name = getattr(value, "__module__", None)
         return name if (self._main_is_imported if name == "__main__" else import_root(name)) else None
 
 
@@ -51,7 +52,14 @@ def _needs_copy(tensor: Any, torch: Any) -> bool:
 
 
 def _task_function(module: str, name: str) -> Callable:
-    return getattr(importlib.import_module(module), name).task_function
+    return _function_of(getattr(importlib.import_module(module), name))
+
+
+def _function_of(task: Any) -> Any:
+    """Of a task, which further decorators may wrap. None for anything else."""
+    while isinstance(task, types.FunctionType) and hasattr(task, "__wrapped__"):
+        task = task.__wrapped__
+    return task.task_function if hasattr(type(task), "task_function") else None
 
 
 def import_root(module: str | None) -> str | None:
@@ -74,9 +82,9 @@ def guarded_script(function: Callable) -> str | None:
     return os.path.abspath(file) if guard else None
 
 
-def dump(value: object, path: Path, main_is_imported: bool = False) -> None:
+def dump(value: object, path: Path, main_is_imported: bool = False, function: object = None) -> None:
     with open(path, "wb") as file:
-        _Pickler(file, main_is_imported).dump(value)
+        _Pickler(file, main_is_imported, function).dump(value)
 
 
 def load(path: Path) -> Any:

@@ -1,0 +1,95 @@
+"""NCCL's ways, on stand-ins that follow torch's source, since no GPU is needed to pass."""
+
+import pickle
+
+import pytest
+
+from flytekitplugins.torchelastic import RetryableError
+from flytekitplugins.torchelastic.core import _torch
+from flytekitplugins.torchelastic.core.records import Kind, Pending, Sample
+from flytekitplugins.torchelastic.diagnosis import exceptions, hang
+
+# As NCCL's bootstrap does, it waits inside the call, with no work recorded and no timeout.
+STALL = """
+    import ctypes
+    dist.init_process_group("gloo")
+    if rank == 1:
+        time.sleep(1000)
+    # A native call, like the one that it stands in for.
+    def stall(arguments):
+        sleep = ctypes.CDLL(None).sleep
+        sleep.argtypes = [type("Anything", (), {"from_param": staticmethod(lambda _: 1000)})] * arguments
+        return sleep
+    dist.ProcessGroup.allreduce, dist._verify_params_across_processes = stall(2), stall(3)
+"""
+
+
+@pytest.mark.parametrize(
+    "call", ["dist.all_reduce(torch.ones(1))", "torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))"]
+)
+@pytest.mark.parametrize(
+    ("config", "said"),
+    [({"collective_timeout": 2}, "did not begin within its timeout of 2 s"), ({"hang_timeout": 2}, "hang_timeout")],
+)
+def test_a_stall_in_the_first_collective_is_bounded_and_names_the_missing_rank(elastic, call, config, said):
+    with pytest.raises(RetryableError) as caught:
+        elastic(f"{STALL}    {call}", "None", nproc_per_node=2, **config)()
+    assert said in str(caught.value) and "Rank 1 on" in str(caught.value) and "time.sleep(1000)" in str(caught.value)
+
+
+def test_a_long_start_does_not_count_against_the_first_collective():
+    waiter = Sample({"0": 0}, in_group=True, waiting_since=998, uncovered=1800, changed_at=0, taken_at=1000)
+    assert hang.finding([hang.activity([waiter], {}, now=1000)], hang_timeout=900) is None
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "graph = type('Graph', (), {'replay': torch.cuda.CUDAGraph.replay})()",
+        "graph = None",
+    ],
+    ids=["replays a CUDA graph", "the probe is off"],
+)
+def test_hang_timeout_leaves_a_job_alone_that(elastic, mocker, body, capfd):
+    mocker.patch("torch.cuda.CUDAGraph.replay", lambda _: None)
+    loop = "for _ in range(20): time.sleep(0.25), graph and graph.replay()"
+    environment = {"FLYTE_ELASTIC_PROBE": "0" if "None" in body else "1"}
+    source = f"dist.init_process_group('gloo')\ndist.barrier()\n{body}\n{loop}\nreturn 1"
+    assert elastic(source, task=f"environment={environment}", hang_timeout=2)() == 1
+    assert ("turned the probe off" in capfd.readouterr().err) == ("None" in body)
+
+
+def test_a_rank_has_returned_early_only_by_a_count_that_is_final():
+    waiter = Sample({"0": 8}, 7, [Pending("0", "nccl:gather", 8, timeout=600)], True, waiting_since=0, taken_at=599)
+
+    def finding(final):
+        return hang.finding([hang.activity([waiter], {3: final}, now=600)], None)
+
+    lingering, destroyed = {}, {hang.JOINS: 1}
+    assert finding(lingering) is finding(destroyed) is None and finding({"0": 7}).kind is Kind.RETURNED_EARLY
+
+
+def test_batched_sends_do_not_hide_the_pending_collective(mocker):
+    def entry(name, collective, p2p, is_done):
+        facts = {"profiling_name": f"nccl:{name}", "collective_seq_id": collective, "p2p_seq_id": p2p}
+        state = {"retired": is_done, "state": "completed" if is_done else "scheduled"}
+        return {"process_group": ("0", "default_pg"), "is_p2p": name != "all_reduce", **facts, **state}
+
+    batch = [entry("send 0->1", 4, 1, False), entry("recv 0<-1", 4, 1, False), entry("coalesced", 4, 1, True)]
+    dump = pickle.dumps({"entries": [*batch, entry("all_reduce", 5, 1, False)]})
+    mocker.patch("torch._C._distributed_c10d._dump_nccl_trace", lambda *_: dump, create=True)
+    mocker.patch.object(_torch, "_groups", return_value={"0": None})
+    mocker.patch.object(_torch, "backend_names", return_value=set())
+    assert [(each.operation, each.number) for each in _torch.pending_collectives()] == [("nccl:all_reduce", 5)]
+
+
+@pytest.mark.parametrize(("version", "size"), [("2.4.1", "2000"), ("2.9.0", "2000"), ("2.13.0", None)])
+def test_the_flight_recorder_is_turned_on_where_it_is_off(mocker, version, size):
+    environ = mocker.patch.dict("os.environ")
+    mocker.patch("torch.__version__", pytest.importorskip("torch.torch_version").TorchVersion(version))
+    _torch.turn_on_flight_recorder()
+    assert environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE") == size
+
+
+def test_an_aborted_communicator_is_a_victim():
+    assert exceptions.classify(RuntimeError("NCCL communicator was aborted on rank 1. ")) is Kind.PEER
