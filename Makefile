@@ -6,7 +6,7 @@ export PATH := $(BIN):$(PATH)
 # The sandbox's own registry.
 IMAGE ?= localhost:30000/torchelastic:0.1.0
 
-.PHONY: example test lint test-cluster test-image test-versions sandbox test-sandbox bench wheel
+.PHONY: example test test-slow lint test-cluster test-image test-versions sandbox test-sandbox bench wheel
 
 $(VENV)/.example: setup.py
 	$(PYTHON) -m venv $(VENV)
@@ -23,7 +23,10 @@ example: $(VENV)/.example
 
 # The tests mostly wait for processes, so there are more runners than a small machine has cores.
 test: $(VENV)/.test
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --numprocesses 4 --dist worksteal
+
+test-slow: $(VENV)/.test
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

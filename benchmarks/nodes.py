@@ -1,4 +1,4 @@
-"""How the rendezvous and the store's traffic grow with the number of nodes, and how fast a range shrinks."""
+"""How a restart and the controller's traffic grow with the number of nodes, and how fast a range shrinks."""
 
 import argparse
 import re
@@ -12,8 +12,8 @@ from tests.harness.flyte import wait_until
 from tests.harness.scenario import NodeFault, Scenario
 
 
-def store_bytes(port: int) -> int:
-    """Both directions, over all of the store's connections."""
+def controller_bytes(port: int) -> int:
+    """Both directions, over all of the controller's connections."""
     sockets = subprocess.check_output(["ss", "-Htin", f"sport = :{port}"], text=True)
     return sum(int(count) for count in re.findall(r"bytes_(?:sent|received):(\d+)", sockets))
 
@@ -25,34 +25,35 @@ def measure(nodes: int) -> None:
     with tempfile.TemporaryDirectory() as folder, Scenario(Path(folder), config, script, holds) as job:
         job.start()
         wait_until(lambda: len(job.events("held")) == nodes, "all nodes", 600)
-        before = store_bytes(job.port)
+        before = controller_bytes(job.port)
         time.sleep(10)
-        steady = (store_bytes(job.port) - before) / 10
-        before = store_bytes(job.port)
+        steady = (controller_bytes(job.port) - before) / 10
+        before = controller_bytes(job.port)
         job.release(1)
         job.await_hold(2)
-        restart = store_bytes(job.port) - before
+        restart = controller_bytes(job.port) - before
         seconds = job.events("resumed")[-1]["time"] - job.events("fault")[0]["time"]
         job.release(2)
         if error := job.finish().error:
             raise RuntimeError(error)
     print(
-        f"{nodes:3} nodes: fault to regrouped {seconds:.2f} s and {restart / 1024 / nodes:.0f} KiB a node; "
+        f"{nodes:3} nodes: fault to resumed {seconds:.2f} s and {restart / 1024 / nodes:.0f} KiB a node; "
         f"steady {steady / 1024 / nodes:.1f} KiB/s a node",
         flush=True,
     )
 
 
-def shrink(name: str, number: int) -> None:
+def shrink(node: int, name: str, number: int) -> None:
     with (
         tempfile.TemporaryDirectory() as folder,
         Scenario(Path(folder), {"nnodes": "2:3"}, {"steps": 4}, [NodeFault(1, "", 0)]) as job,
     ):
         job.start().await_hold(1, 3)
         start = time.monotonic()
-        job.delete(2, number, replace=False)
+        job.delete(node, number, replace=False)
         job.await_hold(1, 2)
-        print(f"a range of 3 nodes, one {name}: 2 have resumed after {time.monotonic() - start:.1f} s", flush=True)
+        seconds = time.monotonic() - start
+        print(f"a range of 3 nodes, worker {node} {name}: 2 have resumed after {seconds:.1f} s", flush=True)
 
 
 if __name__ == "__main__":
@@ -61,4 +62,5 @@ if __name__ == "__main__":
     for count in parser.parse_args().nodes:
         measure(count)
     for fate in {"preempted": signal.SIGTERM, "killed": signal.SIGKILL, "frozen": signal.SIGSTOP}.items():
-        shrink(*fate)
+        for node in (2, 0):
+            shrink(node, *fate)

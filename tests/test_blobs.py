@@ -95,6 +95,7 @@ def test_an_outage_that_lasts_gives_a_retryable_error_with_the_operation_and_the
     assert f"WARNING {prefix} was not deleted" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_on_s3_a_save_and_an_output_wait_out_outages_and_the_checkpoint_outlives_a_restart_and_a_retry(
     s3, elastic, tmp_path
 ):

@@ -69,6 +69,7 @@ def test_the_whole_manifest_of_a_job():
     }
 
 
+@pytest.mark.slow
 def test_render_prints_only_yaml_keeps_text_as_text_and_builds_no_image(define):
     module = define(
         """
@@ -112,6 +113,7 @@ def test_a_wrong_file_or_task_gets_one_line(tmp_path, monkeypatch, source, said)
     assert result.exit_code == 1 and len(result.output.splitlines()) == 1 and said in result.output
 
 
+@pytest.mark.slow
 def test_doctor_runs_a_real_all_reduce_and_shows_no_secret():
     variables = {"NCCL_SOCKET_IFNAME": "eth0", "NCCL_NET_AUTH_TOKEN": "abc", "FI_PROVIDER": "efa"}
     report = json.loads(
@@ -123,6 +125,7 @@ def test_doctor_runs_a_real_all_reduce_and_shows_no_secret():
     assert [report["versions"][name] for name in variables] == ["eth0", "[secret]", "efa"]
 
 
+@pytest.mark.slow
 def test_doctor_exits_1_with_a_table_when_the_all_reduce_fails():
     result = subprocess.run(
         [BIN / "flyte-elastic", "doctor"],

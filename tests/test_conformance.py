@@ -4,6 +4,7 @@ import multiprocessing
 import textwrap
 
 import pytest
+from torch.distributed import run
 
 from flytekitplugins.torchelastic import ElasticError
 
@@ -50,8 +51,6 @@ SCRIPTS = {
 
 
 def torchrun(script):
-    from torch.distributed import run
-
     run.main(
         ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=localhost:0", "--monitor-interval=0.05", script]
     )

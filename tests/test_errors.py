@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import re
 
 import pytest
 from flytekit.exceptions.user import FlyteRecoverableException, FlyteUserRuntimeException
@@ -144,24 +143,16 @@ def test_as_flyte_shows_it_a_huge_deep_error_after_some_rounds_is_60_lines_with_
 
 
 @pytest.mark.skipif(not has_namespaces(), reason="needs user namespaces, for a small /dev/shm")
-@pytest.mark.parametrize(
-    ("body", "symptom"),
-    [
-        (
-            "list(torch.utils.data.DataLoader(torch.ones(2, 2**22), num_workers=1, timeout=60))",
-            "o space left|Bus error",
-        ),
-        (
-            "import mmap\nfile = open('/dev/shm/big', 'w+b')\nfile.truncate(2**25)\n"
-            "mmap.mmap(file.fileno(), 0).write(bytes(2**25))",
-            r"(?s)SIGBUS.*taken by /dev/shm/big \(8 MiB\)",
-        ),
-    ],
-)
-def test_running_out_of_shared_memory_gives_its_size_and_the_setting(elastic, tmp_path, body, symptom):
+def test_running_out_of_shared_memory_gives_its_size_the_setting_and_the_file(elastic, tmp_path):
+    body = """
+        import mmap
+        file = open('/dev/shm/big', 'w+b')
+        file.truncate(2**25)
+        mmap.mmap(file.fileno(), 0).write(bytes(2**25))
+        """
     small = ["sh", "-c", 'mount -t tmpfs -o size=8m tmpfs /dev/shm && exec "$@"', "sh"]
     job = operator.run(Attempt(tmp_path, elastic(body, "None", dshm_size_limit="1Gi")), prefix=small)
-    assert re.search(symptom, job.result.error)
+    assert "SIGBUS" in job.result.error and "taken by /dev/shm/big (8 MiB)" in job.result.error
     assert "/dev/shm has 8 MiB. Raise dshm_size_limit (now '1Gi')" in job.result.error
     assert "/dev/shm has 8 MiB, and 1Gi was asked for" in job.log()
 

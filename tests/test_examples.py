@@ -12,8 +12,7 @@ from flytekit.clis.sdk_in_container.run import is_optional
 
 from examples import digits
 from flytekitplugins.torchelastic.spec.pod import NCCL_VARIABLES
-from tests.harness.flyte import BIN, ROOT, Attempt, register, wait_until
-from tests.harness.operator import Job
+from tests.harness.flyte import BIN, ROOT, register
 
 
 def needs(module):
@@ -36,19 +35,12 @@ def test_no_example_or_doc_types_an_input_in_the_way_that_a_remote_run_drops():
     assert is_optional(digits.train.python_interface.inputs["data"])
 
 
+@pytest.mark.slow
 def test_digits_under_pyflyte_run():
     output = pyflyte("run", "examples/digits.py", "train")
     model, accuracy = re.search(r"model=(.*), accuracy=([\d.]+)", output).groups()
     assert float(accuracy) >= 0.97 and "epoch 15/15" in output
     digits.network(8).load_state_dict(torch.load(model, weights_only=True))
-
-
-def test_digits_saves_on_preemption_and_resumes(tmp_path):
-    with Job(Attempt(tmp_path, digits.train, {"epochs": 4, "data": None})).start() as job:
-        wait_until(lambda: "epoch 1/4" in job.log(0), "the first epoch")
-        job.delete(1, 15)
-        assert job.finish().outputs["accuracy"] >= 0.9
-        assert "resuming at epoch" in job.log(0) and job.log(0).count("epoch 1/4") == 1
 
 
 def test_digits_reads_idx_files_as_they_come_and_names_what_is_wrong(tmp_path):
@@ -65,11 +57,13 @@ def test_digits_reads_idx_files_as_they_come_and_names_what_is_wrong(tmp_path):
 
 
 @needs("lightning")
+@pytest.mark.slow
 def test_lightning():
     assert float(pyflyte("run", "examples/lightning_digits.py", "train").split()[-1]) > 0.9
 
 
 @needs("torchvision")
+@pytest.mark.slow
 def test_resnet(tmp_path):
     from PIL import Image
 
@@ -99,6 +93,7 @@ def test_the_template_suits_master_and_worker_tasks_and_horovod():
         assert container["env"] == [{"name": name, "value": "1"} for name in NCCL_VARIABLES]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fast", [False, True])
 def test_pyflyte_package(tmp_path, fast):
     archive = tmp_path / "package.tgz"

@@ -7,6 +7,8 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import pytest
+
 from tests.harness.flyte import ROOT
 
 CHECK = """
@@ -17,6 +19,7 @@ print(ours.__file__)
 """
 
 
+@pytest.mark.slow
 def test_a_wheel_an_sdist_a_git_url_and_an_editable_install(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT / "flytekitplugins", source / "flytekitplugins", ignore=shutil.ignore_patterns("__pycache__"))

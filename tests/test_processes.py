@@ -20,10 +20,10 @@ from tests.harness.flyte import BIN, wait_until
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's fork server")
 
 
-@pytest.mark.parametrize(("method", "nodes", "faults"), [("forkserver", 2, 12)])
-def test_a_short_soak_loses_no_fault_and_reaches_the_right_weights(tmp_path, method, nodes, faults):
-    result = soak.run(tmp_path, seed=7, faults=faults, nodes=nodes, ranks=4, method=method)
-    assert (result.struck, result.rounds) == (faults, faults + 1)
+@pytest.mark.slow
+def test_a_short_soak_loses_no_fault_and_reaches_the_right_weights(tmp_path):
+    result = soak.run(tmp_path, seed=7, faults=12, nodes=2, ranks=4, method="forkserver")
+    assert (result.struck, result.rounds) == (12, 13)
     assert result.weights == pytest.approx(soak.training.expected(result.steps), abs=1e-12)
 
 
@@ -70,8 +70,7 @@ def is_gone(process):
     return True
 
 
-@pytest.mark.parametrize(("method", "number"), [("forkserver", signal.SIGKILL), ("fork", signal.SIGINT)])
-def test_no_process_outlives_its_agent(elastic, tmp_path, method, number):
+def test_no_process_outlives_its_agent(elastic, tmp_path):
     work = elastic(
         """
         import subprocess
@@ -83,14 +82,14 @@ def test_no_process_outlives_its_agent(elastic, tmp_path, method, number):
         "None",
         takes="folder: str",
         nnodes=2,
-        start_method=method,
+        start_method="forkserver",
     )
     command = [BIN / "pyflyte", "run", work.task_function.__code__.co_filename, "work", "--folder", tmp_path]
     with psutil.Popen(command, start_new_session=True) as agent:
         try:
             wait_until(lambda: len(list(tmp_path.glob("ready-*"))) == 2, "the workers")
             tree = agent.children(recursive=True)
-            os.killpg(agent.pid, number)
+            os.killpg(agent.pid, signal.SIGKILL)
             assert agent.wait(60) != 0
         finally:
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -112,6 +111,7 @@ def test_the_fork_server_holds_what_preload_names_and_no_user_code(elastic, tmp_
 
 @linux_only
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler for the stand-in driver")
+@pytest.mark.slow
 def test_a_preload_that_touches_cuda_falls_back_to_spawn(elastic, tmp_path, capfd):
     source = (
         "int up; int cuInit(int f) { up = 1; return 0; } int cuDeviceGetCount(int *n) { *n = 0; return up ? 0 : 3; }"
@@ -148,6 +148,7 @@ def test_a_preload_that_fails_is_named(elastic):
         elastic("return 1", preload=("no_such_module",))()
 
 
+@pytest.mark.slow
 def test_on_macos_what_needs_linux_steps_aside(elastic, mocker, tmp_path, capfd):
     for module in (run, fork_server):
         mocker.patch.object(

@@ -74,6 +74,7 @@ def test_a_task_in_a_workflows_body_keeps_that_as_its_resolver():
     assert [each.task_resolver for each in flow.compile() or flow.get_all_tasks()] == [flow]
 
 
+@pytest.mark.slow
 def test_a_task_that_was_registered_with_the_default_resolver_still_makes_one_job(define, tmp_path):
     attempt = Attempt(tmp_path, define(SOURCE.format(arguments="")).work)
     command = attempt.template.k8s_pod.pod_spec["containers"][0]["args"]

@@ -59,6 +59,7 @@ def test_a_newcomer_that_fails_or_exits_0_before_it_has_joined_leaves_the_job_al
 
 
 @pytest.mark.skipif(not has_namespaces(), reason="needs user namespaces, for each pod's own /dev/shm")
+@pytest.mark.slow
 def test_a_container_that_keeps_crashing_ends_the_job_with_our_error_before_the_backoff_limit(define, tmp_path):
     with Job(attempt(define, tmp_path, "nnodes=2, max_restarts=1", "os._exit(137)"), speed=100) as job:
         result = job.start(1).finish()

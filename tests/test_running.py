@@ -19,7 +19,7 @@ from flytekitplugins.torchelastic.spec.pod import NCCL_VARIABLES
 from tests.harness import operator
 from tests.harness.flyte import BIN, Attempt
 
-METHODS = ["forkserver", "spawn", "fork"]
+METHODS = ["forkserver", *(pytest.param(method, marks=pytest.mark.slow) for method in ("spawn", "fork"))]
 WHOLE_TASK = """
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
@@ -223,6 +223,7 @@ def test_views_of_one_large_tensor_do_not_each_take_it_along(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_a_gigabyte_comes_back_with_at_most_two_extra_copies_and_not_through_shared_memory(define):
     module = define(
         """
@@ -268,6 +269,7 @@ def test_a_nested_task_keeps_its_closure_and_its_real_file_and_line():
     assert caught.value.__cause__.args == (message,)
 
 
+@pytest.mark.slow
 def test_a_script_is_imported_by_its_workers_and_its_classes_come_back(define):
     module = define(
         """
@@ -289,6 +291,7 @@ def test_a_script_is_imported_by_its_workers_and_its_classes_come_back(define):
     assert subprocess.check_output([sys.executable, module.__file__, "!"], text=True) == "True\n"
 
 
+@pytest.mark.slow
 def test_our_task_and_a_stock_one_in_one_workflow_under_pyflyte_run(define):
     module = define(
         """

@@ -120,7 +120,7 @@ def an_outage_is_not_waited_out(mocker):
 @pytest.mark.parametrize(
     ("plant", "kinds", "finding"),
     [
-        (success_by_majority, ["crash", "preempt"], "not all ranks"),
+        (success_by_majority, ["lose machine"], "not all ranks"),
         (a_claim_with_no_race, ["freeze"], "more than one result"),
         (exit_before_the_upload, None, "exited 0 before"),
         (a_pod_that_leaves_exits_0, None, "exited 0 before"),
