@@ -9,7 +9,7 @@ from flytekit.core.data_persistence import FileAccessProvider
 from flytekit.exceptions.user import FlyteRecoverableException
 
 from flytekitplugins.torchelastic.checkpoint.handle import ElasticCheckpoint
-from flytekitplugins.torchelastic.checkpoint.index import slot_of
+from flytekitplugins.torchelastic.checkpoint.index import slot_of, sources
 from flytekitplugins.torchelastic.checkpoint.manager import CheckpointManager
 from flytekitplugins.torchelastic.checkpoint.store import CheckpointStore
 from flytekitplugins.torchelastic.core.blobs import Blobs
@@ -106,6 +106,17 @@ def test_it_survives_an_attempt_that_never_ran(attempts, monkeypatch):
     attempts.number += 1
     monkeypatch.setenv("FLYTE_ATTEMPT_NUMBER", "2")
     assert attempts.next_attempt().read() == b"1"
+
+
+def test_an_attempt_that_never_gets_to_a_round_passes_it_on_and_a_later_save_of_the_last_one_counts(attempts):
+    earlier = attempts.next_attempt()
+    earlier.write(b"1")
+    attempts.number += 1
+    manager = CheckpointManager(attempts.blobs, attempts.prefix(), attempts.prefix(0), None)
+    manager.adopt()
+    assert attempts.next_attempt().read() == b"1"
+    earlier.write(b"2")
+    assert attempts.blobs.read(*sources(manager.next_index(1).saves).values()) == b"2"
 
 
 def test_a_folder_comes_back_whole_and_without_its_predecessors_files(attempts, mocker, tmp_path):

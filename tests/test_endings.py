@@ -76,6 +76,19 @@ def test_a_worker_that_has_to_be_killed_after_its_return_fails_the_task_and_says
     assert "It has up to 0.5 s" in capfd.readouterr().err
 
 
+def test_a_program_that_still_writes_an_output_is_waited_for_and_an_idle_one_is_not(elastic, tmp_path, capfd):
+    body = """
+        import subprocess
+        subprocess.Popen(["sleep", "1000"])
+        with open(f"{folder}/model", "w") as file:
+            subprocess.Popen("echo half; sleep 1; echo whole", shell=True, stdout=file)
+        return {"model": FlyteFile(f"{folder}/model")}
+        """
+    files = elastic(body, "dict[str, FlyteFile]", takes="folder: str")(folder=str(tmp_path))
+    assert Path(files["model"]).read_text() == "half\nwhole\n"
+    assert "without waiting for 'sleep 1000', which is killed" in capfd.readouterr().err
+
+
 def test_each_gpu_that_the_rank_has_used_is_waited_for_and_a_late_error_is_a_failure(elastic):
     body = """
         def synchronize(device):

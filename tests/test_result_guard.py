@@ -30,9 +30,10 @@ def attempt(define, folder, config, on_import="pass"):
     return Attempt(folder, define(SOURCE.format(config=config, on_import=on_import)).work, {"number": 1})
 
 
-def test_an_import_error_that_all_pods_share_is_the_tasks_own_error(define, tmp_path):
-    job = operator.run(attempt(define, tmp_path, "nnodes=2, max_restarts=3", "import no_such_module"))
-    assert "No module named 'no_such_module'" in job.result.error and not job.result.retryable
+@pytest.mark.parametrize("on_import", ["import no_such_module", "sys.exit('no_such_module')"])
+def test_an_import_error_that_all_pods_share_is_the_tasks_own_error(define, tmp_path, on_import):
+    job = operator.run(attempt(define, tmp_path, "nnodes=2, max_restarts=3", on_import))
+    assert "'no_such_module'" in job.result.error and not job.result.retryable
     assert job.attempt.result_files == ["error.pb"] and job.exits[0][1] == 0
 
 

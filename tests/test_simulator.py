@@ -273,3 +273,20 @@ def test_a_waiting_pod_makes_few_blob_requests():
     for faults in ([], [Fault(10, "partition", 1, 1000)]):
         cluster = Scenario(3, 3, faults=faults, arrivals={2: None}).run()
         assert cluster.bucket.requests / cluster.ended_at / 2 < 0.5
+
+
+def test_a_refused_read_in_the_background_ends_no_job():
+    assert outcome(Scenario(faults=[Fault(20, "refusal", seconds=10)]).run()) == ("outputs.pb", [2], 0)
+
+
+def test_a_range_whose_first_pod_is_bad_waits_for_the_others():
+    cluster = Scenario(1, 2, faults=[Fault(0, "import fails", 0, None)], arrivals={1: 200}).run()
+    assert outcome(cluster) == ("outputs.pb", [1], 0)
+
+
+@pytest.mark.parametrize(("every", "ending"), [(52, "error.pb"), (80, "outputs.pb")])
+def test_a_job_may_be_suspended_any_number_of_times_unless_it_never_saves(mocker, every, ending):
+    mocker.patch("tests.simulator.workers.SAVE_EVERY", 20)
+    faults = [Fault(20 + every * turn, "suspend", seconds=0) for turn in range(25)]
+    cluster = Scenario(faults=faults, seconds=400).run()
+    assert list(cluster.result) == [ending] and cluster.history.last_round > 10

@@ -40,12 +40,14 @@ def test_a_group_can_be_made_again_and_on_any_port(elastic, setup, environment, 
 
 
 def test_a_group_of_several_machines_on_loopback_fails_at_once(mocker, monkeypatch):
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     monkeypatch.setenv("MASTER_PORT", "1")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     route = mocker.patch.object(store._torch, "route_store_creation")
     store.route_stores(spans_machines=True)
     with pytest.raises(ValueError, match="cannot meet at localhost:29500, which is another machine on each node"):
         route.call_args.args[0](None, "localhost", 29500, 0, 4)
+    assert route.call_args.args[0](lambda *_: "store", "127.0.0.1", 1, 0, 4) == "store"
 
 
 def test_late_variables_take_effect_or_are_named_and_a_decorated_task_sees_its_modules_globals(define, capfd):
@@ -80,8 +82,11 @@ def test_late_variables_take_effect_or_are_named_and_a_decorated_task_sees_its_m
     assert "MKL_NUM_THREADS was read" in warning and "@task(environment=...)" in warning
 
 
+SETTINGS = {"rows": 1}
+
+
 def fetch_rows():
-    return 1
+    return SETTINGS["rows"]
 
 
 @task(task_config=Elastic(nproc_per_node=2))
@@ -93,5 +98,8 @@ def test_a_unit_tests_patches_apply(monkeypatch, capfd):
     assert active_patch() is None
     with mock.patch(f"{__name__}.fetch_rows", return_value=99):
         assert count_rows() == 99
+    with mock.patch.dict(SETTINGS, rows=5):
+        assert count_rows() == 5
+    assert active_patch() is None
     monkeypatch.setattr(f"{__name__}.fetch_rows", lambda: 7)
     assert count_rows() == 7 and "A test has patched 'fetch_rows'" in capfd.readouterr().err

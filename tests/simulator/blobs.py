@@ -8,6 +8,7 @@ from flytekitplugins.torchelastic.errors import BlobStoreError
 class Bucket:
     def __init__(self, timeline, chance, latency, is_atomic):
         self._timeline, self._chance, self._latency, self._is_atomic = timeline, chance, latency, is_atomic
+        self.refuses = False
         self.objects, self.writes, self.outages, self.requests = {}, [], 0, 0
 
     async def _request(self, action):
@@ -33,6 +34,8 @@ class Bucket:
         return self._latency * self._chance.uniform(0.25, 0.75)
 
     async def read(self, uri):
+        if self.refuses:
+            raise PermissionError("the token has expired")
         return await self._request(lambda: self.objects.get(uri))
 
     async def create(self, uri, data):

@@ -106,6 +106,9 @@ def _strike(cluster, fault):
         case "outage":
             cluster.bucket.outages += 1
             after(seconds, lambda: setattr(cluster.bucket, "outages", cluster.bucket.outages - 1))
+        case "refusal":
+            cluster.bucket.refuses = True
+            after(seconds, setattr, cluster.bucket, "refuses", False)
         case "suspend":
             cluster.suspend(35 + seconds)
         case "import fails" | "crash loop":

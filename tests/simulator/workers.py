@@ -128,12 +128,15 @@ class Services:
     def __init__(self, training, bucket):
         self._training, self._bucket = training, bucket
 
+    async def open(self):
+        pass
+
     async def prepare(self, ranks, save):
         await save()
         await self._bucket.read("the checkpoint")
         round_id = f"round-{len(self._training.rounds)}"
         self._training.rounds[round_id] = Round(self._training, ranks)
-        return Prepared(round_id, 1, self._training.left)
+        return Prepared(round_id, 1, int(self._training.left))
 
     async def close(self, succeeded):
         pass

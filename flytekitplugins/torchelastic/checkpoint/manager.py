@@ -12,12 +12,15 @@ from ..core.retry import is_refusal
 from .index import Index, Save
 from .store import CheckpointStore
 
+_ADOPTED = "adopted"
+
 
 class CheckpointManager:
     def __init__(self, blobs: Blobs, prefix: str, previous: str | None, output_prefix: str | None) -> None:
         self._blobs, self._prefix, self._previous = blobs, prefix, previous
         self._store = CheckpointStore(blobs, prefix)
         self._index: Index | None = None
+        self._has_left_note = False
         self._sweeper = ThreadPoolExecutor(1, "elastic-sweep")
         # Flyte's output prefixes end in the attempt's number, so an attempt can leave a note for later ones.
         node_prefix, _, attempt = (output_prefix or "").rstrip("/").rpartition("/")
@@ -36,10 +39,24 @@ class CheckpointManager:
             saves = CheckpointStore(self._blobs, earlier.decode()).saves() if earlier else None
         return saves or []
 
+    def adopt(self) -> None:
+        """At once, so that the checkpoint is passed on even if this attempt never gets to a round."""
+        if self._previous and self._store.index() is None:
+            self._store.create_index(Index(_ADOPTED, 0, self._inherited()))
+            self._leave_note()
+
+    def _leave_note(self) -> None:
+        if self._notes and not self._has_left_note:
+            self._blobs.create(self._notes[0], self._prefix.encode())
+            self._has_left_note = True
+
     def next_index(self, ranks: int) -> Index:
         """The checkpoint that a round would start from, and a new id under which its workers would save."""
         self._index = self._index or self._store.index()
-        saves = self._store.saves(self._index) or ([] if self._index else self._inherited())
+        saves = self._store.saves(self._index) or []
+        if not (self._index or saves) or (self._index and self._index.round == _ADOPTED and saves == self._index.saves):
+            # The last attempt may have gone on saving since.
+            saves = self._inherited() or saves
         return Index(uuid.uuid4().hex[:12], ranks, saves)
 
     def begin_round(self, index: Index) -> Index:
@@ -51,8 +68,7 @@ class CheckpointManager:
             if not (before and is_refusal(error) and index.saves == before.saves):
                 raise
             index = before
-        if self._notes and not before:
-            self._blobs.create(self._notes[0], self._prefix.encode())
+        self._leave_note()
         self._index = index
         self._sweeper.submit(self._sweep, index)
         return index
@@ -64,9 +80,7 @@ class CheckpointManager:
             log.warning("Old checkpoints under %s were not deleted: %s", self._prefix, error)
 
     def close(self, succeeded: bool) -> None:
-        """A success leaves one copy of the checkpoint. An attempt with no round passes on what it was given."""
-        if self._index is None or succeeded:
-            index = self.next_index(0)
-            if self._index is None or (succeeded and index.saves != self._index.saves):
-                self.begin_round(index)
+        """A success leaves one copy of the checkpoint."""
+        if succeeded and self._index and (index := self.next_index(0)).saves != self._index.saves:
+            self.begin_round(index)
         self._sweeper.shutdown()

@@ -57,6 +57,9 @@ class CheckpointStore:
         """Fixes the checkpoint that a round starts from. What earlier rounds write from now on is never read."""
         self.blobs.write(f"{self._root}/index.json", index.to_json())
 
+    def create_index(self, index: Index) -> None:
+        self.blobs.create(f"{self._root}/index.json", index.to_json().encode())
+
     def sweep(self, round_id: str, saves: list[Save]) -> None:
         """Deletes what earlier rounds left beside `saves`. It is safe while the round saves."""
         needed = {save.root for save in saves}

@@ -14,6 +14,7 @@ from .state import State
 
 _FIRST_ROUNDS, _LATEST_ROUNDS = 2, 200
 _QUICK, _FREE_QUICK_FAILURES, _LONGEST_BACKOFF = 30, 3, 10
+_MOST_FRUITLESS_SUSPENSIONS = 10
 _OOM_HINT = (
     "One possible cause is running out of memory, which `kubectl describe pod` shows as OOMKilled. "
     "Then raise Resources(mem=...)."
@@ -121,21 +122,24 @@ def is_decided(history: History, settings: Settings) -> bool:
     return history.succeeded or history.startup_failure is not None or history.restarts > settings.max_restarts
 
 
-def _spent_on_loss(history: History) -> bool:
+def _is_forgivable(history: History) -> bool:
     last = history.rounds[-1] if history.rounds and not history.startup_failure else None
-    return last is not None and last.spends_restart and is_loss(last)
+    # Pods that are all evicted at the same step, again and again, look like suspensions too.
+    latest = history.rounds[-_MOST_FRUITLESS_SUSPENSIONS - 1 :]
+    is_stuck = len(latest) > _MOST_FRUITLESS_SUSPENSIONS and len({each.checkpoint for each in latest} - {None}) <= 1
+    return last is not None and last.spends_restart and is_loss(last) and not is_stuck
 
 
 def may_be_suspension(state: State) -> bool:
     """A suspended job's pods are told to stop one after the other, and then all are made again."""
     quiet_for = state.now - max(state.since, state.departed_at)
     is_open = not state.has_survivor or quiet_for < state.settings.keep_alive_interval
-    return bool(state.settings.endpoint) and _spent_on_loss(state.history) and is_open
+    return bool(state.settings.endpoint) and _is_forgivable(state.history) and is_open
 
 
 def forgive_suspension(state: State) -> History:
     """A round that all its pods left together spends nothing."""
-    if state.has_survivor or not _spent_on_loss(state.history):
+    if state.has_survivor or not _is_forgivable(state.history):
         return state.history
     failure = Failure(Kind.PREEMPTED, "all its pods were stopped, as when a job is suspended")
     return record(state.history, replace(state.history.rounds[-1], failure=failure, spends_restart=False))

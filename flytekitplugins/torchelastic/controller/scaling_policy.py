@@ -91,7 +91,9 @@ def startup_failure(state: State) -> Failure | None:
     settings, waited = state.settings, state.now - state.since
     failures = [failure for agent in present(state) if (failure := state.members[agent].status.startup_failure)]
     names = _names(state, _healthy(state))
-    all_failed = not names and waited >= settings.last_call_timeout
+    # Pods that may yet come are given up early only where several have failed, and none has ever run the task.
+    is_shared = len(failures) > 1 and not state.history.rounds
+    all_failed = not names and waited >= (settings.last_call_timeout if is_shared else settings.join_timeout)
     if failures and (all_failed or settings.max_nodes - len(failures) < settings.min_nodes):
         # The same code has run here before, so another attempt may do better.
         return replace(failures[0], kind=Kind.BAD_NODE) if state.history.rounds else failures[0]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import functools
 import itertools
 from collections.abc import Awaitable, Callable
@@ -16,7 +15,7 @@ from ..core.log import log
 from ..core.network import Connection
 from ..core.protocol import Hello, Welcome
 from ..core.records import History
-from ..errors import BlobStoreError
+from ..core.text import redact
 from . import state as events
 from .job_state import JobStore, Owner, Superseded
 from .state import Disconnect, Event, Log, Phase, Prepare, Save, Send, State
@@ -27,6 +26,7 @@ _SAVE_DELAY = 0.05
 
 
 class RoundServices(Protocol):
+    async def open(self) -> None: ...
     async def prepare(self, ranks: int, save: Callable[[], Awaitable]) -> events.Prepared:
         """It writes nothing until `save` has returned, which shows that this is still the controller."""
 
@@ -120,6 +120,7 @@ class Server:
 
     async def _store(self) -> None:
         """All writes, one at a time, while heartbeats go on."""
+        await self._services.open()
         while self.state.phase not in (Phase.FINISHED, Phase.RESIGNED):
             if isinstance(self._unsaved, Save):
                 await self._changes.until(lambda: self.state.phase is not Phase.GATHERING, _SAVE_DELAY)
@@ -152,9 +153,13 @@ class Server:
     async def _renew(self) -> None:
         while True:
             await asyncio.sleep(self.state.settings.lease / 3)
-            # Training needs no blob store, however long that is down.
-            with contextlib.suppress(BlobStoreError):
+            try:
                 if (await self._job.refresh()).owner != self.owner:
                     raise Superseded
                 if self._job.state.challenged:
                     await self._job.amend(self.owner)
+            except Superseded:
+                raise
+            except Exception as error:
+                # Training needs no blob store, and an expired token may be renewed before the next write.
+                log.warning("The job state could not be read: %s", redact(str(error)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import socket
+import zlib
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -21,6 +22,12 @@ class Services:
         self._checkpoints, self._settings = checkpoints, settings
         self._store: Any = None
 
+    async def open(self) -> None:
+        try:
+            await asyncio.to_thread(self._checkpoints.adopt)
+        except Exception as error:
+            log.warning("The last attempt's checkpoint could not be taken over yet: %s", error)
+
     async def prepare(self, ranks: int, save: Callable[[], Awaitable]) -> Prepared:
         index, _ = await asyncio.gather(asyncio.to_thread(self._checkpoints.next_index, ranks), save())
         index = await asyncio.to_thread(self._checkpoints.begin_round, index)
@@ -30,7 +37,7 @@ class Services:
         if not self._settings.shares_store:
             # Rank 0 takes the port that this has found free.
             self._store = None
-        text, identity = index.to_json(), hash(tuple(save.root for save in index.saves))
+        text, identity = index.to_json(), zlib.crc32(" ".join(save.root for save in index.saves).encode())
         return Prepared(index.round, port, identity, text if len(text) < _LARGEST_INDEX else "")
 
     async def close(self, succeeded: bool) -> None:

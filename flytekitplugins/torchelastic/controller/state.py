@@ -60,7 +60,6 @@ class State:
     """When a node last said that it was leaving."""
     short_stays: dict[str, int] = field(default_factory=dict)
     """How often in a row each node has gone soon after it came."""
-    checkpoint: int | None = None
     quick_failures: int = 0
     """How many rounds in a row have failed soon after their start, with no new checkpoint."""
 

@@ -66,8 +66,10 @@ class _Step:
             case events.Disconnected(agent) if agent in state.members:
                 self._remove(agent, Loss.DIED)
             case events.Prepared(checkpoint=checkpoint):
-                state.quick_failures *= checkpoint == state.checkpoint
-                state.checkpoint = checkpoint
+                *earlier, round_ = state.history.rounds
+                state.quick_failures *= bool(earlier) and checkpoint == earlier[-1].checkpoint
+                state.history = failure_policy.record(state.history, replace(round_, checkpoint=checkpoint))
+                self.actions.append(Save(state.history))
                 self._start_round(event)
             case events.PreparationFailed(error):
                 problem = Failure(Kind.BAD_NODE, error, node=state.name)

@@ -164,6 +164,8 @@ class Round(Record):
     failure: Failure | None = None
     spends_restart: bool = False
     succeeded: bool = False
+    checkpoint: int | None = None
+    """Tells the checkpoint that it began with from any other."""
     victims: list[int] = field(default_factory=list)
     """The ranks that failed too, after the cause."""
     evidence: list[str] = field(default_factory=list)

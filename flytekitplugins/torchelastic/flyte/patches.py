@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,17 @@ def _targets() -> Iterator[tuple[Any, str]]:
             yield each.target, each.attribute
         elif kind.__name__ == "MonkeyPatch" and kind.__module__.startswith("_pytest"):
             yield from ((target, name) for target, name, _ in each._setattr)
+            yield from ((target, str(key)) for target, key, _ in each._setitem if target is not os.environ)
+        elif kind.__name__ == "_patch_dict" and each._original is not None and _is_patched(each):
+            yield each.in_dict, ", ".join(map(str, each.values))
+
+
+def _is_patched(patch: Any) -> bool:
+    """The environment reaches the workers anyway. A patch keeps the original after it has put that back."""
+    current, original = patch.in_dict, patch._original
+    return current is not os.environ and (
+        len(current) != len(original) or any(current.get(key) is not original.get(key) for key in patch.values)
+    )
 
 
 def active_patch() -> str | None:

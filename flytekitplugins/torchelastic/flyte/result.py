@@ -89,14 +89,26 @@ class ResultGuard:
         """The user's module may exit while it is imported, as a SIGTERM handler of its own would make it."""
         pid, exit_now = os.getpid(), os._exit
         os._exit = lambda code: exit_now(code or TERMINATED * (os.getpid() == pid))  # type: ignore[assignment]
+        # Python writes the number of each signal here, whichever handler takes it.
+        signals, wake = os.pipe()
+        os.set_blocking(wake, False)
+        previous = signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         try:
             yield
         except SystemExit as exit_:
-            raise SystemExit(exit_.code or TERMINATED) from None
+            os.write(wake, b"\0")
+            if signal.SIGTERM not in os.read(signals, 2**16):
+                raise ElasticError(
+                    f"The task's module called sys.exit({exit_.code!r}) while it was imported."
+                ) from exit_
+            self._leave()
         except IgnoreOutputs as error:
             raise ElasticError("The task's module raised IgnoreOutputs while it was imported.") from error
         finally:
             os._exit = exit_now
+            signal.set_wakeup_fd(previous)
+            os.close(signals)
+            os.close(wake)
             signal.signal(signal.SIGTERM, self._leave)
 
     def __reduce__(self) -> tuple:

@@ -14,9 +14,12 @@ import multiprocessing.util
 import os
 import sys
 import threading
+import time
 import traceback
 import weakref
 from typing import Any, NoReturn
+
+import psutil
 
 
 def flush_streams() -> None:
@@ -51,6 +54,24 @@ def clean_up(joins_threads: bool) -> None:
                 each.flush()
     flush_streams()
     ctypes.CDLL(None).fflush(None)
+
+
+def await_writers(outputs: list[str]) -> None:
+    """Python does not wait for a program that it has started, but an output that one has open is not whole."""
+    roots = tuple(os.path.join(os.path.realpath(path), "") for path in outputs if os.path.exists(path))
+
+    def writes(process: psutil.Process) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return any(
+                f"{file.path}/".startswith(roots) and getattr(file, "mode", "r") != "r" for file in process.open_files()
+            )
+        return False
+
+    # The fork server has adopted those whose parent is gone.
+    while roots and any(
+        writes(each) for each in psutil.Process(os.getppid()).children(True) if each.pid != os.getpid()
+    ):
+        time.sleep(0.05)
 
 
 def end_copy(error: BaseException | None) -> NoReturn:

@@ -106,7 +106,7 @@ def main(
         if readers is not None:
             variables.follow(readers)
         try:
-            _run(job, inherited)
+            outputs = _run(job, inherited)
         finally:
             if job.rank == 0 and os.getpid() == pid:
                 with contextlib.suppress(Exception):
@@ -115,6 +115,7 @@ def main(
             ending.end_copy(None)
         job.file("returned").touch()
         ending.clean_up(joins_threads=True)
+        ending.await_writers(outputs)
         _torch.synchronize_gpus()
         job.write("outcome", Outcome(None, probe.stop()))
         os._exit(0)
@@ -166,23 +167,25 @@ def _prepare_process(job: Assignment, forked_from_task: bool) -> None:
         lightning.rank_zero_only.rank = job.rank
 
 
-def _run(job: Assignment, inherited: Invocation | None) -> None:
+def _run(job: Assignment, inherited: Invocation | None) -> list[str]:
+    """Returns the files and folders among the task's outputs."""
     pid = os.getpid()
     function, inputs = inherited or _load_call(job.setup)
     try:
         value = function(**inputs)
     except IgnoreOutputs:
         job.file("ignored").touch()
-        return
+        return []
     except SystemExit as exit_:
         if exit_.code not in (None, 0):
             raise
-        return
+        return []
     if os.getpid() == pid:
         # Kernels run after their calls have returned, and may yet fail.
         _torch.synchronize_gpus()
         if job.rank == 0 and job.setup.has_outputs:
-            _send(job, value)
+            return _send(job, value)
+    return []
 
 
 def _load_call(setup: Setup) -> Invocation:
@@ -193,12 +196,12 @@ def _load_call(setup: Setup) -> Invocation:
     return serialization.load(setup.call_file)
 
 
-def _send(job: Assignment, value: Any) -> None:
+def _send(job: Assignment, value: Any) -> list[str]:
     # The tracker knows outputs by identity, which holds only within one pickle.
     outputs = [value, *value] if isinstance(value, tuple) else [value]
     metadata = [(each, found) for each in outputs if (found := job.setup.context.output_metadata(each))]
     try:
-        serialization.dump((value, metadata), job.file("result"))
+        paths = serialization.dump((value, metadata), job.file("result"))
     except OSError:
         raise
     except Exception as error:
@@ -206,6 +209,8 @@ def _send(job: Assignment, value: Any) -> None:
             f"The task's return value, of type {type(value).__name__}, cannot be sent from rank 0 to Flyte: "
             f"{error}. Return values that can be pickled, or write a file and return a FlyteFile."
         ) from None
+    # flytekit takes a plain string for a file too.
+    return paths + [each for each in outputs if isinstance(each, str) and os.path.isfile(each)]
 
 
 def _record(job: Assignment, error: BaseException) -> Failure:

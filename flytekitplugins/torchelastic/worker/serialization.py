@@ -20,11 +20,15 @@ class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: Any, main_is_imported: bool, function: object) -> None:
         super().__init__(file, protocol=5)
         self._main_is_imported, self._function = main_is_imported, function
+        self.paths: list[str] = []
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):
             # cloudpickle would replace the file's name, and tracebacks would lose their lines.
             return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, os.PathLike):
+            # A Flyte file's `__fspath__` would download it.
+            self.paths.append(str(getattr(value, "path", value)))
         is_in_main = isinstance(value, type | types.FunctionType) and self._home(value) == "__main__"
         if is_in_main and getattr(sys.modules["__main__"], value.__name__, None) is value:
             return NotImplemented
@@ -82,9 +86,11 @@ def guarded_script(function: Callable) -> str | None:
     return os.path.abspath(file) if guard else None
 
 
-def dump(value: object, path: Path, main_is_imported: bool = False, function: object = None) -> None:
+def dump(value: object, path: Path, main_is_imported: bool = False, function: object = None) -> list[str]:
+    """Returns the files and folders that the value names."""
     with open(path, "wb") as file:
-        _Pickler(file, main_is_imported, function).dump(value)
+        (pickler := _Pickler(file, main_is_imported, function)).dump(value)
+    return pickler.paths
 
 
 def load(path: Path) -> Any:

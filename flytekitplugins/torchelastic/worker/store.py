@@ -14,6 +14,7 @@ _SHARED = "TORCHELASTIC_USE_AGENT_STORE"
 
 def route_stores(spans_machines: bool) -> None:
     own_port, local_ranks = int(os.environ["MASTER_PORT"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    own_machine = {"localhost", "127.0.0.1", "::1", "0.0.0.0"} - {os.environ["MASTER_ADDR"]}
     stores: dict[tuple, Any] = {}
     uses: collections.Counter[tuple] = collections.Counter()
     os.register_at_fork(after_in_child=stores.clear)
@@ -21,7 +22,7 @@ def route_stores(spans_machines: bool) -> None:
     def create(original: Callable, host: str, port: int, rank: int, world_size: int, *rest: Any, **named: Any) -> Any:
         from torch.distributed import PrefixStore
 
-        if spans_machines and world_size > local_ranks and host in ("localhost", "127.0.0.1", "::1", "0.0.0.0"):
+        if spans_machines and world_size > local_ranks and host in own_machine:
             raise ValueError(
                 f"A group of {world_size} ranks cannot meet at {host}:{port}, which is another machine on each node. "
                 "Leave MASTER_ADDR as it is: it is the address of rank 0's node."
