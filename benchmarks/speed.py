@@ -32,6 +32,14 @@ def train(folder: str, steps: int, hold: bool) -> None:
 if __name__ == "__main__":
     work(sys.argv[1], int(sys.argv[2]), sys.argv[3] == "True")
 """
+SHOULD_STOP = """
+import timeit
+from flytekitplugins.torchelastic import should_stop
+
+@task(task_config=Elastic())
+def microseconds() -> float:
+    return timeit.timeit(should_stop, number=10**6)
+"""
 FLOOR = "import torch, torch._dynamo, flytekit, flytekitplugins.kfpytorch"
 # By luck of its heap's layout, under any launcher, glibc makes a process fault its tensors in again at every step.
 STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
@@ -160,6 +168,11 @@ def fault_to_step(launcher: str, nodes: int) -> float:
         return steps[0]["time"] - struck
 
 
+def should_stop_cost() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        print(f"should_stop(): {define(folder, SHOULD_STOP).microseconds():.2f} microseconds a call")
+
+
 def compare(title: str, measure: Callable[[str, int], float], cases: list[tuple[str, int]], repeats: int) -> None:
     """The first case is ours. Each repeat takes every case in turn, so that all meet the same noise."""
     runs = [[measure(*case) for case in cases] for _ in range(repeats)]
@@ -195,15 +208,17 @@ def main() -> None:
         "ranks-memory": ("Memory, MiB (ranks)", memory, [("ours", 40), ("ours", 4)], 0),
     }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*measures, "step"], default=[*measures, "step"])
+    parser.add_argument("--only", nargs="+", choices=[*measures, "step", "stop"], default=[*measures, "step", "stop"])
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     print(f"{os.cpu_count()} cores, Python {sys.version.split()[0]}")
-    for title, measure, cases, weight in (measures[name] for name in arguments.only if name != "step"):
+    for title, measure, cases, weight in (measures[name] for name in arguments.only if name in measures):
         compare(title, measure, cases, max(1, weight * arguments.repeats))
     if "step" in arguments.only:
         steady_step(arguments.repeats)
+    if "stop" in arguments.only:
+        should_stop_cost()
 
 
 if __name__ == "__main__":

@@ -7,9 +7,7 @@ pyflyte run examples/digits.py train --data FOLDER_OF_MNIST_IDX_FILES --epochs 3
 import gzip
 import math
 import os
-import signal
 import struct
-import threading
 from pathlib import Path
 from typing import NamedTuple, Optional
 
@@ -20,7 +18,7 @@ from flytekit import FlyteDirectory, FlyteFile, Resources, task
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from flytekitplugins.torchelastic import Elastic
+from flytekitplugins.torchelastic import Elastic, should_stop
 
 
 class Trained(NamedTuple):
@@ -79,9 +77,6 @@ def accuracy(model: nn.Module, test: TensorDataset, device: torch.device) -> flo
     environment={"OMP_NUM_THREADS": "1"},  # A pod's only worker would take a thread for each core of the machine.
 )
 def train(epochs: int = 15, data: Optional[FlyteDirectory] = None) -> Trained:
-    # When any pod is preempted, every rank gets SIGTERM, and the grace period to save.
-    told_to_stop = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: told_to_stop.set())
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -116,10 +111,8 @@ def train(epochs: int = 15, data: Optional[FlyteDirectory] = None) -> Trained:
         for batch, (images, labels) in enumerate(loader):
             if (epoch, batch) < (first_epoch, first_batch):
                 continue
-            # The signal reaches the ranks at different moments, so they agree on the batch to stop at.
-            stopping = torch.tensor(int(told_to_stop.is_set()), device=device)
-            dist.all_reduce(stopping)
-            if stopping:
+            # After a preemption, this turns true at the same batch on all ranks.
+            if should_stop():
                 save(epoch, batch)
                 raise SystemExit
             optimizer.zero_grad()

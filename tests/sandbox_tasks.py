@@ -1,5 +1,6 @@
 """The tasks that tests/test_sandbox.py runs on a real backend, beside the examples."""
 
+import itertools
 import os
 import signal
 import socket
@@ -10,7 +11,7 @@ import flytekit
 from flytekit import PodTemplate, Resources, map_task, task, workflow
 from kubernetes.client import V1Container, V1EnvVar, V1PodSpec
 
-from flytekitplugins.torchelastic import Elastic
+from flytekitplugins.torchelastic import Elastic, should_stop
 
 SMALL = Resources(cpu="100m", mem="2Gi")
 
@@ -61,6 +62,24 @@ def one_restart() -> str:
 @task(task_config=Elastic(nnodes="1:2"), requests=SMALL)
 def a_range() -> str:
     return until_restarted()
+
+
+@task(task_config=Elastic(nnodes=2, max_restarts=1), requests=SMALL)
+def until_stopped() -> bool:
+    import torch.distributed as dist
+
+    checkpoint, steps = flytekit.current_context().checkpoint, [0] * ranks()
+    if restored := checkpoint.read():
+        return len(set(restored.split())) == 1
+    for step in itertools.count():
+        if should_stop():
+            break
+        if step == 10:
+            print("training", flush=True)
+        time.sleep(0.01 * (1 + dist.get_rank()))
+    dist.all_gather_object(steps, step)
+    checkpoint.write(" ".join(map(str, steps)).encode())
+    return False
 
 
 @task(task_config=Elastic(nnodes="1:2", rdzv_configs={"last_call_timeout": 1}), requests=SMALL)

@@ -143,6 +143,14 @@ def test_worker_0_is_deleted(name, result):
 
 
 @needs_kubectl
+def test_a_preemption_stops_all_ranks_at_the_same_call():
+    execution = Execution(TASKS, "until_stopped")
+    execution.await_log(1, "training")
+    execution.kubectl("delete", "pod", execution.pod(0), "--wait=false")
+    assert execution.output(bool) is True
+
+
+@needs_kubectl
 def test_a_lost_pod_with_no_restarts_leaves_no_other_running():
     execution = Execution(TASKS, "no_restarts")
     execution.await_log(1, "training")

@@ -7,5 +7,6 @@ from flytekitplugins.kfpytorch import CleanPodPolicy, RunPolicy
 from . import cli, doctor, task  # noqa: F401
 from .config import Elastic
 from .errors import ElasticError, RetryableError, WorkerError
+from .worker.stopping import should_stop
 
-__all__ = ["CleanPodPolicy", "Elastic", "ElasticError", "RetryableError", "RunPolicy", "WorkerError"]
+__all__ = ["CleanPodPolicy", "Elastic", "ElasticError", "RetryableError", "RunPolicy", "WorkerError", "should_stop"]

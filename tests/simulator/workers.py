@@ -4,6 +4,7 @@ import asyncio
 
 from flytekitplugins.torchelastic.controller.state import Prepared
 from flytekitplugins.torchelastic.core.concurrency import Changes
+from flytekitplugins.torchelastic.core.protocol import Counted
 from flytekitplugins.torchelastic.core.records import Activity, Failure, Kind
 
 SAVE_EVERY = 5
@@ -27,6 +28,7 @@ class Round:
     def __init__(self, training, ranks):
         self.training, self.ranks, self.groups, self.returned = training, ranks, [], set()
         self.number, self.began, self.is_broken, self.had_bug = None, None, False, False
+        self.calls_should_stop = training.chance.random() < 0.5
 
     @property
     def is_whole(self):
@@ -64,7 +66,7 @@ class Group:
     def __init__(self, round_, node, ranks):
         self.round, self.node, self.ranks = round_, node, ranks
         self.failures, self.returned, self.alive = [], [], True
-        self._changes, self._is_stopping = Changes(), False
+        self._changes, self._is_stopping, self.calls = Changes(), False, 0
 
     running = property(lambda self: self.alive)
 
@@ -88,8 +90,22 @@ class Group:
             self.failures = [Failure(kind, f"raised {kind.value}", self.ranks[0], self.node)]
             self.end(None)
 
-    def terminate(self):
-        training, self._is_stopping = self.round.training, True
+    def terminate(self, may_save):
+        self._is_stopping = True
+        if not (may_save and self.round.calls_should_stop):
+            self._exit_soon()
+        return False
+
+    async def count_calls(self):
+        self.calls = self.calls or self.round.training.chance.randrange(1, 9)
+        return Counted(self.calls)
+
+    def stop_at(self, call):
+        assert call == 0 or call > self.calls, "a rank is past the call to stop at"
+        self._exit_soon()
+
+    def _exit_soon(self):
+        training = self.round.training
         training.timeline.after(training.chance.choice([0.01, 0.01, 2, 100]), self.end, True)
 
     def end(self, is_noticed):

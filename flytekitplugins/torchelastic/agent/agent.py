@@ -10,7 +10,19 @@ from typing import Protocol, cast
 from ..core.concurrency import Changes, Clock, Shutdown, first
 from ..core.log import log
 from ..core.network import Connection
-from ..core.protocol import DumpStacks, Heartbeat, Hello, RoundEnded, Stacks, StartRound, Status, StopReason, StopRound
+from ..core.protocol import (
+    Counted,
+    DumpStacks,
+    Heartbeat,
+    Hello,
+    RoundEnded,
+    Stacks,
+    StartRound,
+    Status,
+    StopAt,
+    StopReason,
+    StopRound,
+)
 from ..core.records import Activity, Failure, Kind, Loss, NodeInfo, Report, StackDump
 from ..core.settings import Settings
 
@@ -37,7 +49,11 @@ class WorkerGroup(Protocol):
     @property
     def alive(self) -> bool: ...
     def activity(self) -> Activity: ...
-    def terminate(self) -> None: ...
+    def terminate(self, may_save: bool) -> bool:
+        """Signals the ranks, less those that may save and call `should_stop`. Returns whether none was signalled."""
+
+    async def count_calls(self) -> Counted: ...
+    def stop_at(self, call: int) -> None: ...
     async def changed(self) -> None: ...
     async def stack_dumps(self) -> list[StackDump]: ...
     async def kill(self) -> None: ...
@@ -93,7 +109,7 @@ class Agent:
             if self._group:
                 # A lost controller is no reason to cut this pod's own save short. Otherwise the workers must be gone
                 # before the others go on without them.
-                await (self._stop(self._group) if self._shutdown.is_requested else self._group.kill())
+                await (self._stop(self._group, is_alone=True) if self._shutdown.is_requested else self._group.kill())
                 self._group = None
             connection.close()
 
@@ -114,6 +130,8 @@ class Agent:
                     self._round, self._reasons, self._ready, self.has_run = message, [], False, True
                 case StopRound(reason):
                     self._reasons.append(reason)
+                case StopAt(call) if self._group:
+                    self._group.stop_at(call)
                 case DumpStacks():
                     self._wants_stacks = True
             self._changes.notify()
@@ -184,9 +202,10 @@ class Agent:
         dumps = await self._settle(group, told)
         # A machine that shuts down signals the workers too, so one that returned with the signal has not finished.
         loss, returned = (Loss.PREEMPTED, returned) if self._shutdown.is_requested else (None, group.returned)
-        report = Report(loss, returned, group.failures, dumps)
-        await self._stop(group)
-        return report
+        failures = group.failures
+        # Ranks that nothing has told to stop yet may still come to their end.
+        may_have_finished = await self._stop(group)
+        return Report(loss, group.returned if may_have_finished else returned, failures, dumps)
 
     async def _supervise(self, group: WorkerGroup, told: set[StopReason], timeout: float | None) -> None:
         """Tells the controller of any new kind of failure, and waits for the next change."""
@@ -220,14 +239,27 @@ class Agent:
         explained = self._shutdown.is_requested or {StopReason.FAULT, *_MAY_SAVE} & {*self._reasons}
         return await group.stack_dumps() if group.running and not explained else []
 
-    async def _stop(self, group: WorkerGroup) -> None:
+    async def _stop(self, group: WorkerGroup, is_alone: bool = False) -> bool:
+        async def agree() -> None:
+            if self._may_save():
+                counted = await group.count_calls()
+                group.stop_at(counted.calls + 1) if is_alone else self._connection.send(counted)
+            await asyncio.Future()
+
+        is_unsignalled = group.terminate(self._may_save())
+        await first(self._await_exit(group), agree())
+        await group.kill()
+        return is_unsignalled
+
+    def _may_save(self) -> bool:
+        return self._shutdown.is_requested or bool(_MAY_SAVE & {*self._reasons[:1]})
+
+    async def _await_exit(self, group: WorkerGroup) -> None:
         since = self._clock.monotonic()
-        group.terminate()
         while group.alive and (left := since + self._grace() - self._clock.monotonic()) > 1e-3:
             await self._next_change(group, None if math.isinf(left) else left)
         if group.alive and self._grace() not in (0, _FAULT_GRACE):
             log.warning("The grace period of %g s has run out, so the workers are killed.", self._grace())
-        await group.kill()
 
     def _grace(self) -> float:
         if self._shutdown.is_urgent:
@@ -235,5 +267,4 @@ class Agent:
         if self._shutdown.is_requested and self._settings.in_pod:
             # Only the kubelet knows the pod's real grace period, and it will enforce it.
             return math.inf
-        may_save = self._shutdown.is_requested or _MAY_SAVE & {*self._reasons[:1]}
-        return self._settings.grace if may_save else _FAULT_GRACE
+        return self._settings.grace if self._may_save() else _FAULT_GRACE

@@ -14,6 +14,7 @@ import psutil
 
 from ..core import text
 from ..core.log import log
+from ..core.protocol import Counted
 from ..core.records import Activity, Failure, Kind, Sample, StackDump
 from ..diagnosis import hang, stacks
 from ..diagnosis.hints import Advisor
@@ -43,6 +44,13 @@ class _Worker:
         except FileNotFoundError:
             return Sample()
 
+    def order(self, line: object) -> None:
+        with (
+            contextlib.suppress(OSError),
+            open(os.open(self.job.file("orders"), os.O_WRONLY | os.O_NONBLOCK), "w") as fifo,
+        ):
+            print(line, file=fifo)
+
     def send(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.kill(self.pid, number)
@@ -55,6 +63,8 @@ class Workers:
         self._server, self._node, self._advisor, self._interval = server, node, advisor, interval
         self._workers = [_Worker(job, pid) for job, pid in zip(jobs, pids, strict=True)]
         self._stopping = False
+        self._callers: list[_Worker] | None = None
+        """Once the round stops, the ranks that learn of it through `should_stop`."""
         self._programs: list[psutil.Process] = []
         advisor.begin_round()
 
@@ -168,13 +178,33 @@ class Workers:
         entered = sample.entered.get("0") if sample.completed is None else None
         return StackDump(worker.job.rank, self._node, state, waiting, stack or sample.stack, entered)
 
-    def terminate(self) -> None:
+    def terminate(self, may_save: bool) -> bool:
+        if self._callers is None:
+            alive = [each for each in self._workers if each.alive]
+            self._callers = [each for each in alive if may_save and each.job.file("orders").exists()]
+            for worker in self._callers:
+                worker.order("count")
+            if len(self._callers) < len(alive) or not may_save:
+                self._signal([each for each in alive if each not in self._callers])
+        return not self._stopping
+
+    async def count_calls(self) -> Counted:
+        callers, folder = self._callers or [], self._workers[0].job.folder
+        while True:
+            counts = {int(file.name.partition(".")[0]): int(file.suffix[1:]) for file in folder.glob("*.calls.*")}
+            if all(each.job.rank in counts or not each.alive for each in callers):
+                return Counted(max(counts.values(), default=0), any(folder.glob("*.returned")))
+            await asyncio.sleep(0.005)
+
+    def stop_at(self, call: int) -> None:
+        for worker in self._callers or []:
+            worker.order(call)
+
+    def _signal(self, workers: list[_Worker]) -> None:
         """From here on nothing that a worker does counts: one that saves and returns has not finished the task."""
-        if self._stopping:
-            return
         self._stopping, self._programs = True, self._descendants().programs
         # A worker that has failed is running its exit handlers, or has had its signal.
-        workers = [each for each in self._workers if each.alive and (each.outcome is None or each.returned_at)]
+        workers = [each for each in workers if each.outcome is None or each.returned_at]
         for number in (signal.SIGTERM, signal.SIGCONT):
             processes.send(self._programs, number)
             for worker in workers:
@@ -209,6 +239,8 @@ def _outcome(worker: _Worker, written: set[str], exit_: tuple[int, float] | None
     if name := next((name for name in ("SIGTERM", "SIGINT") if f"{job.rank}.{name}" in written), None):
         hint = "The signal did not come from its agent. Look for a `kill`, or a watchdog such as earlyoom."
         return Outcome(Failure(Kind.STOPPED, f"was told to stop by {name}", job.rank, hints=[hint], time=time.time()))
+    if f"{job.rank}.stopped" in written:
+        return Outcome(Failure(Kind.STOPPED, "was told to stop by should_stop()", job.rank, time=time.time()))
     if said.failure or not exit_:
         return said if said.failure else None
     return Outcome(_death(worker, *exit_), said.collectives)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from enum import Enum
 
-from ..core.protocol import Hello, Message, Status, StopReason
+from ..core.protocol import Counted, Hello, Message, Status, StopReason
 from ..core.records import Failure, History, NodeInfo, Report, StackDump
 from ..core.settings import Settings
 from ..diagnosis import hang
@@ -68,6 +68,8 @@ class State:
     reports: dict[int, Report] = field(default_factory=dict)
     reasons: tuple[tuple[str, StopReason], ...] = ()
     """Which node gave which reason to stop, in the order of their arrival."""
+    counts: dict[int, Counted] = field(default_factory=dict)
+    """Of the agents that wait to be told where to stop."""
     finding: Failure | None = None
     """Why the controller itself stopped the round."""
     stalled: bool = False

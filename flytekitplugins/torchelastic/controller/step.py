@@ -9,6 +9,7 @@ from logging import INFO, WARNING
 
 from ..core import text
 from ..core.protocol import (
+    Counted,
     DumpStacks,
     Heartbeat,
     Hello,
@@ -17,6 +18,7 @@ from ..core.protocol import (
     Stacks,
     StartRound,
     Status,
+    StopAt,
     StopReason,
     StopRound,
 )
@@ -88,6 +90,8 @@ class _Step:
             self._gather()
         elif state.phase is Phase.RUNNING:
             self._resize()
+        elif state.phase is Phase.STOPPING and state.counts and state.counts.keys() >= set(state.busy):
+            self._agree()
 
     def _enter(self, phase: Phase) -> None:
         self.state.phase, self.state.since, self.state.quorum_since = phase, self.state.now, None
@@ -125,6 +129,8 @@ class _Step:
                 return replace(member.status, activity=status.activity) != status
             case StopRound(reason) if is_busy:
                 self._stop(member.name, reason)
+            case Counted() if is_busy:
+                state.counts = state.counts | {agent: message}
             case Stacks(dumps):
                 state.stacks = state.stacks | {agent: dumps}
             case RoundEnded(report) if is_busy:
@@ -177,7 +183,7 @@ class _Step:
         state = self.state
         state.participants = {agent: state.members[agent].hello.node for agent in agents}
         state.reports, state.reasons, state.finding, state.stalled = {}, (), None, False
-        state.report_wait_at, state.stacks_asked_at = hang.REPORT_AFTER, None
+        state.report_wait_at, state.stacks_asked_at, state.counts = hang.REPORT_AFTER, None, {}
         nodes = list(state.participants.values())
         known, state.differences = state.differences, versions.differences(nodes)
         self.actions += [Log(WARNING, line) for line in state.differences if line not in known]
@@ -220,6 +226,13 @@ class _Step:
         if state.phase is Phase.RUNNING:
             state.history = failure_policy.record(state.history, replace(state.history.rounds[-1], ended=self.time))
             self._enter(Phase.STOPPING)
+
+    def _agree(self) -> None:
+        state = self.state
+        counts, state.counts = state.counts.values(), {}
+        is_too_late = any(each.has_returned for each in counts) or any(each.returned for each in state.reports.values())
+        call = 0 if is_too_late else max(each.calls for each in counts) + 1
+        self.actions += [Send(agent, StopAt(call)) for agent in state.busy]
 
     def _resize(self) -> None:
         state = self.state

@@ -96,6 +96,20 @@ class StopRound(Message):
 
 
 @dataclass(frozen=True)
+class Counted(Message):
+    """The most calls of `should_stop` that a rank of the node has made. They all wait for `StopAt` before the next."""
+
+    calls: int
+    has_returned: bool = False
+
+
+@dataclass(frozen=True)
+class StopAt(Message):
+    call: int
+    """0 if a rank has returned, and so can stop at none. The others then finish too."""
+
+
+@dataclass(frozen=True)
 class RoundEnded(Message):
     report: Report
 

@@ -90,15 +90,16 @@ class Job:
             try:
                 return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
             except Leaving:
-                if self._interrupted and callable(on_interrupt):
-                    on_interrupt(signal.SIGINT, None)
-                code = TERMINATED if self._shutdown.is_requested else 1
-                raise KeyboardInterrupt if self._interrupted else SystemExit(code) from None
+                raise SystemExit(TERMINATED if self._shutdown.is_requested else 1) from None
             except Exception as error:
                 if self._is_alone:
                     raise
                 log.error("This pod cannot go on, and exits: %s", redact(f"{type(error).__name__}: {error}"))
                 raise SystemExit(1) from None
+            finally:
+                if self._interrupted and callable(on_interrupt):
+                    self._interrupted = False
+                    on_interrupt(signal.SIGINT, None)
 
     def _request_shutdown(self, number: int, _frame: object) -> None:
         if number == signal.SIGINT:

@@ -24,7 +24,7 @@ from ..core.records import Failure, Kind, Record
 from ..core.text import redact
 from ..diagnosis import exceptions
 from ..errors import ConfigWarning
-from . import ending, serialization, signals, store, variables
+from . import ending, serialization, signals, stopping, store, variables
 from .probe import Probe
 
 # Frameworks use SIGUSR1 and SIGUSR2.
@@ -140,6 +140,7 @@ def _prepare_process(job: Assignment, forked_from_task: bool) -> None:
     # The task is defined again in every worker, and its warnings have been given.
     warnings.simplefilter("ignore", ConfigWarning)
     signals.note_stop_signals(lambda name: job.file(name).touch())
+    stopping.enter(job.file)
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
     faulthandler.enable(os.open(job.file("crash"), flags), all_threads=True)
     # Other threads' frames cannot be read safely while they run.
