@@ -290,3 +290,11 @@ def test_a_job_may_be_suspended_any_number_of_times_unless_it_never_saves(mocker
     faults = [Fault(20 + every * turn, "suspend", seconds=0) for turn in range(25)]
     cluster = Scenario(faults=faults, seconds=400).run()
     assert list(cluster.result) == [ending] and cluster.history.last_round > 10
+
+
+def test_a_controller_that_thaws_starts_no_round_with_a_node_that_has_hung_up():
+    for seed in range(10):
+        cluster = Scenario(faults=[Fault(5, "freeze", 0, 20)], seed=seed).run()
+        assert not any(each.failure and each.failure.node != "job-worker-0" for each in cluster.history.rounds)
+    for seed in (1394, 5874):
+        Scenario.seeded(seed).run()

@@ -169,7 +169,7 @@ class Pod:
         if not self.deleted:
             self.deleted, self._replaced_after = True, replaced_after
             self.cluster.reconcile()
-            self._vanish()
+        self._vanish()
 
 
 class Cluster:

@@ -68,7 +68,8 @@ def awaited(state: State) -> int:
 
 
 def next_round(state: State) -> list[int] | None:
-    if state.quorum_since is None:
+    # After a pause, a node may have hung up, and that news is still unread.
+    if state.quorum_since is None or state.now - state.thawed_at < state.settings.heartbeat_interval:
         return None
     agents = ready(state)
     has_waited = state.now - state.quorum_since >= state.settings.last_call_timeout

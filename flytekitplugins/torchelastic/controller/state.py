@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from enum import Enum
 
@@ -58,6 +59,8 @@ class State:
     quorum_since: float | None = None
     departed_at: float = 0.0
     """When a node last said that it was leaving."""
+    thawed_at: float = -math.inf
+    """When the controller last went on after standing still."""
     short_stays: dict[str, int] = field(default_factory=dict)
     """How often in a row each node has gone soon after it came."""
     quick_failures: int = 0

@@ -54,7 +54,7 @@ class _Step:
             self.state.members = {
                 agent: replace(member, heard_at=member.heard_at + pause) for agent, member in state.members.items()
             }
-            self.state.since += pause
+            self.state.since, self.state.thawed_at = state.since + pause, now
             self.state.stalled |= pause > self.settings.lease
 
     def take(self, event: Event) -> None:
