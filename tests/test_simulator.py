@@ -298,3 +298,10 @@ def test_a_controller_that_thaws_starts_no_round_with_a_node_that_has_hung_up():
         assert not any(each.failure and each.failure.node != "job-worker-0" for each in cluster.history.rounds)
     for seed in (1394, 5874):
         Scenario.seeded(seed).run()
+
+
+@pytest.mark.parametrize("node", [0, 1])
+def test_no_pod_exits_0_while_a_lost_one_may_still_be_terminating(node):
+    for seed in range(5):
+        cluster = Scenario(1, 2, faults=[Fault(20, "kill", node, None)], seconds=18, seed=seed).run()
+        assert outcome(cluster) == ("outputs.pb", [2, 1], 0) and cluster.ended_at >= 20 + 15

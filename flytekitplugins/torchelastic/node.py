@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -125,7 +126,9 @@ class Node:
             if before and before.id:
                 log.warning("%s takes over as the controller from %s.", self._name, before.node)
             now = self.clock.monotonic()
-            state = State(self.settings, self._name, history, now, now)
+            state = State(
+                self.settings, self._name, history, now, now, departed_at=now if history.rounds else -math.inf
+            )
             self._server = Server(state, owner, self.job, self.services(), self._retrying, self.clock, self.shutdown)
             self._leading = asyncio.ensure_future(self._control(owner, accepted, cleanup.pop_all()))
         try:

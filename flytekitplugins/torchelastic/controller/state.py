@@ -57,8 +57,8 @@ class State:
     successor: str | None = None
     waiting_for: str = ""
     quorum_since: float | None = None
-    departed_at: float = 0.0
-    """When a node last said that it was leaving."""
+    departed_at: float = -math.inf
+    """When a node last went, or said that it would."""
     thawed_at: float = -math.inf
     """When the controller last went on after standing still."""
     short_stays: dict[str, int] = field(default_factory=dict)

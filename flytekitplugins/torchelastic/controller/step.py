@@ -23,6 +23,7 @@ from ..core.protocol import (
     StopRound,
 )
 from ..core.records import Failure, Kind, Loss, Report, Round
+from ..core.settings import replaces_pods
 from ..diagnosis import failure, hang, versions
 from . import failure_policy, scaling_policy
 from . import state as events
@@ -141,7 +142,7 @@ class _Step:
     def _remove(self, agent: int, loss: Loss) -> None:
         state, member = self.state, self.state.members[agent]
         state.members = {other: each for other, each in state.members.items() if other != agent}
-        state.short_stays = scaling_policy.short_stays(state, member)
+        state.short_stays, state.departed_at = scaling_policy.short_stays(state, member), state.now
         self.actions.append(Disconnect(agent))
         if state.phase in _IN_ROUND and agent in state.busy:
             state.reports = state.reports | {agent: Report(Loss.PREEMPTED if member.status.leaving else loss)}
@@ -163,10 +164,10 @@ class _Step:
         if state.leaving and not state.history.succeeded:
             self._enter(Phase.RESIGNED)
         elif failure_policy.is_decided(state.history, settings) and not failure_policy.may_be_suspension(state):
-            self._enter(Phase.FINISHED)
+            self._finish()
         elif problem := scaling_policy.startup_failure(state):
             state.history = replace(state.history, startup_failure=problem)
-            self._enter(Phase.FINISHED)
+            self._finish()
         elif successor := scaling_policy.successor(state):
             state.successor = successor
             self._enter(Phase.RESIGNED)
@@ -178,6 +179,13 @@ class _Step:
                 self._prepare_round(agents)
         else:
             state.waiting_for = scaling_policy.waiting_for(state)
+
+    def _finish(self) -> None:
+        """Flyte misses the end of a job that was marked Restarting in the same second, as it is while a pod goes."""
+        state, settings = self.state, self.settings
+        may_restart = replaces_pods(settings.min_nodes, settings.max_nodes, settings.max_restarts)
+        if state.leaving or not (settings.endpoint and may_restart) or state.now - state.departed_at >= settings.lease:
+            self._enter(Phase.FINISHED)
 
     def _prepare_round(self, agents: list[int]) -> None:
         state = self.state
