@@ -201,7 +201,8 @@ class Cluster:
             return
         self.condition, self.ended_at, self.result = condition, self.timeline.now, self.result_files()
         for pod in pods if self.rules.deletes_running_pods(condition) else ():
-            if pod.code is None:
+            # A pod whose container is about to restart still counts as running.
+            if pod.code is None or (pod.code and self.rules.replaces):
                 self.timeline.after(1, pod.delete)
 
     def suspend(self, seconds):
