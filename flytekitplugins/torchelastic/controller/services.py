@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from ..checkpoint.manager import CheckpointManager
+from ..checkpoint.legacy.manager import CheckpointManager
 from ..core.log import log
 from ..core.network import LOOPBACK
 from ..core.settings import Settings

@@ -17,9 +17,9 @@ from flytekit.core.mock_stats import MockStats
 from flytekit.interfaces.stats.taggable import TaggableStats, get_stats
 from flytekit.loggers import logger, user_space_logger
 
-from ..checkpoint.handle import ElasticCheckpoint
-from ..checkpoint.index import Index
-from ..checkpoint.store import CheckpointStore
+from ..checkpoint.legacy.handle import ElasticCheckpoint
+from ..checkpoint.legacy.index import Index
+from ..checkpoint.legacy.store import CheckpointStore
 from ..core.blobs import Blobs
 from ..core.once import once
 from . import _flytekit

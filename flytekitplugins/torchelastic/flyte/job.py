@@ -14,7 +14,7 @@ from typing import Any
 from flytekit import FlyteContext
 
 from ..agent.agent import Agent, Launcher
-from ..checkpoint.manager import CheckpointManager
+from ..checkpoint.legacy.manager import CheckpointManager
 from ..controller.services import Services
 from ..controller.state import State
 from ..core.blobs import Blobs, ThreadedBlobs

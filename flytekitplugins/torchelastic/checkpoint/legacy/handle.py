@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, TypeVar, cast
 from flytekit.core.checkpointer import Checkpoint, SyncCheckpoint
 from flytekit.exceptions.user import FlyteRecoverableException
 
-from ..core.once import once
+from ...core.once import once
 from .index import FOLDER, Index, Journal, Save, family_of, slot_of, sources
 from .store import CheckpointStore
 

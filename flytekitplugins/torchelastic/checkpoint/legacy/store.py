@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from concurrent.futures import ThreadPoolExecutor
 
-from ..core.blobs import Blobs
+from ...core.blobs import Blobs
 from .index import FORMAT, NO_RANK, Index, Journal, Save, newest, slot_of
 
 _OURS = "_elastic"

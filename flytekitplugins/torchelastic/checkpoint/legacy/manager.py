@@ -6,9 +6,9 @@ import os
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
-from ..core.blobs import Blobs
-from ..core.log import log
-from ..core.retry import is_refusal
+from ...core.blobs import Blobs
+from ...core.log import log
+from ...core.retry import is_refusal
 from .index import Index, Save
 from .store import CheckpointStore
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from ..core.records import Record
+from ...core.records import Record
 
 FORMAT = 1
 FOLDER = "/"

@@ -8,10 +8,10 @@ from flytekit.core.checkpointer import SyncCheckpoint
 from flytekit.core.data_persistence import FileAccessProvider
 from flytekit.exceptions.user import FlyteRecoverableException
 
-from flytekitplugins.torchelastic.checkpoint.handle import ElasticCheckpoint
-from flytekitplugins.torchelastic.checkpoint.index import slot_of, sources
-from flytekitplugins.torchelastic.checkpoint.manager import CheckpointManager
-from flytekitplugins.torchelastic.checkpoint.store import CheckpointStore
+from flytekitplugins.torchelastic.checkpoint.legacy.handle import ElasticCheckpoint
+from flytekitplugins.torchelastic.checkpoint.legacy.index import slot_of, sources
+from flytekitplugins.torchelastic.checkpoint.legacy.manager import CheckpointManager
+from flytekitplugins.torchelastic.checkpoint.legacy.store import CheckpointStore
 from flytekitplugins.torchelastic.core.blobs import Blobs
 
 

@@ -1,0 +1,1 @@
+"""`current_context().checkpoint`, whose ranks save files each at its own pace."""
