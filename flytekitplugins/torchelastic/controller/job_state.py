@@ -1,8 +1,4 @@
-"""What must outlive any pod: who controls the job, its history, and its result.
-
-It is a numbered log under `_elastic/` in the output prefix. Each entry holds the whole state, and is created only if it
-is absent, so a controller that has been replaced loses the race for its next one. Nothing is overwritten or deleted.
-"""
+"""What must outlive any pod: who controls the job, its history, and its result. It lies in the output prefix."""
 
 from __future__ import annotations
 
@@ -12,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..core.blobs import AsyncBlobs
+from ..core.numbered_log import NumberedLog
 from ..core.records import History, Record
 
 # Long enough for another pod's entry, written at the same moment, to land.
@@ -43,44 +40,18 @@ class JobState(Record):
     first_to_exit: str = ""
 
 
-class JobStore:
+class JobStore(NumberedLog[JobState]):
     """With no blob store, it is the state of a job in one process, which has nothing to outlive."""
 
     def __init__(self, blobs: AsyncBlobs | None = None, output_prefix: str = "") -> None:
-        self._blobs, self._prefix = blobs, output_prefix.rstrip("/")
-        self._is_atomic = True
-        self.version, self.state = 0, JobState()
-
-    def _entry(self, version: int) -> str:
-        return f"{self._prefix}/_elastic/log/{version:08}.json"
+        self._prefix = output_prefix.rstrip("/")
+        super().__init__(blobs, f"{self._prefix}/_elastic/log", JobState())
 
     def _result_file(self, owner: Owner, name: str) -> str:
         return f"{self._prefix}/_elastic/results/{owner.id}/{name}"
 
-    def _adopt(self, version: int, state: JobState) -> None:
-        if version > self.version:
-            self.version, self.state = version, state
-
-    async def refresh(self) -> JobState:
-        """One request while nothing changes."""
-        version = self.version + 1
-        if self._blobs and (entry := await self._blobs.read(self._entry(version))):
-            names = await self._blobs.names(f"{self._prefix}/_elastic/log")
-            if (last := max(version, *(int(name.partition(".")[0]) for name in names), 0)) > version:
-                entry = await self._blobs.read(self._entry(last)) or b""
-            self._adopt(last, JobState.from_json(entry))
-        return self.state
-
     async def _append(self, **changes: Any) -> bool:
-        version, state = self.version + 1, replace(self.state, **{"challenged": False, **changes})
-        if self._blobs:
-            path, entry = self._entry(version), state.to_json().encode()
-            found = None if self._is_atomic else await self._blobs.read(path)
-            if (found or await self._blobs.create(path, entry) or entry) != entry:
-                await self.refresh()
-                return False
-        self._adopt(version, state)
-        return True
+        return await self.append(replace(self.state, **{"challenged": False, **changes}))
 
     async def challenge(self) -> None:
         await self._append(challenged=True)
