@@ -20,6 +20,7 @@ setup(
         "nvidia-ml-py>=12",
         "psutil>=5.9",
         "tenacity>=8.2",
+        "xxhash>=3",
         # flytekit brings these too, and sets their bounds.
         "click",
         "cloudpickle",
@@ -40,6 +41,7 @@ setup(
             "pytest-xdist",
             "scikit-learn",
             "setuptools>=70.1",
+            "torchdata",
         ],
         "dev": [
             "flytekitplugins-kfmpi<2",

@@ -1,5 +1,11 @@
+import asyncio
+import copy
 import json
+import multiprocessing
+import pickle
+import random
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from flytekit import FlyteContextManager
@@ -8,11 +14,12 @@ from flytekit.core.checkpointer import SyncCheckpoint
 from flytekit.core.data_persistence import FileAccessProvider
 from flytekit.exceptions.user import FlyteRecoverableException
 
+from flytekitplugins.torchelastic.checkpoint.attempts import adopt, link
 from flytekitplugins.torchelastic.checkpoint.legacy.handle import ElasticCheckpoint
-from flytekitplugins.torchelastic.checkpoint.legacy.index import slot_of, sources
+from flytekitplugins.torchelastic.checkpoint.legacy.index import slot_of
 from flytekitplugins.torchelastic.checkpoint.legacy.manager import CheckpointManager
 from flytekitplugins.torchelastic.checkpoint.legacy.store import CheckpointStore
-from flytekitplugins.torchelastic.core.blobs import Blobs
+from flytekitplugins.torchelastic.core.blobs import Blobs, ThreadedBlobs
 
 
 class Attempts:
@@ -25,18 +32,19 @@ class Attempts:
     def prefix(self, number=None):
         return f"{self.root}/raw-{self.number if number is None else number}"
 
-    def next_attempt(self, ranks=1):
+    def link(self):
         self.number += 1
-        self.manager = CheckpointManager(
-            self.blobs,
-            self.prefix(),
-            self.prefix(self.number - 1) if self.number else None,
-            f"{self.root}/out/{self.number}",
-        )
+        previous = self.prefix(self.number - 1) if self.number else None
+        return link(self.blobs, self.prefix(), previous, f"{self.root}/out/{self.number}")
+
+    def next_attempt(self, ranks=1):
+        self.earlier, self.manager = self.link(), CheckpointManager(self.blobs, self.prefix())
+        for prefix in self.earlier:
+            asyncio.run(adopt(ThreadedBlobs(self.blobs), prefix, 1, 1))
         return self.next_round(ranks)
 
     def next_round(self, ranks=1):
-        round_id, shared = self.manager.begin_round(self.manager.next_index(ranks)).round, self.folder()
+        round_id, shared = self.manager.begin_round(self.manager.next_index(ranks, self.earlier)).round, self.folder()
         self.manager._sweeper.submit(int).result()
         handles = [
             ElasticCheckpoint(CheckpointStore(self.blobs, self.prefix()), round_id, rank, shared)
@@ -56,13 +64,18 @@ class Attempts:
         return self.folder(**{name: text}) / name
 
     def stored(self):
-        return [name for name in self.blobs.files(self.prefix()) if "/data/" in name]
+        return [name for name in self.blobs.sizes(self.prefix()) if "/data/" in name]
+
+
+@pytest.fixture
+def local(tmp_path):
+    return Attempts(FileAccessProvider(tmp_path, str(tmp_path)), f"{tmp_path}/store", tmp_path)
 
 
 @pytest.fixture(params=["folder", "s3"])
 def attempts(request, tmp_path):
     if request.param == "folder":
-        return Attempts(FileAccessProvider(tmp_path, str(tmp_path)), f"{tmp_path}/store", tmp_path)
+        return request.getfixturevalue("local")
     files = FileAccessProvider(tmp_path, "s3://bucket", DataConfig(s3=request.getfixturevalue("s3").config))
     return Attempts(files, f"s3://bucket/{uuid.uuid4().hex}", tmp_path)
 
@@ -108,21 +121,27 @@ def test_it_survives_an_attempt_that_never_ran(attempts, monkeypatch):
     assert attempts.next_attempt().read() == b"1"
 
 
-def test_an_attempt_that_never_gets_to_a_round_passes_it_on_and_a_later_save_of_the_last_one_counts(attempts):
+def test_an_attempt_that_dies_in_its_import_passes_it_on(attempts):
+    attempts.next_attempt().write(b"1")
+    attempts.link()
+    assert attempts.next_attempt().read() == b"1"
+
+
+def test_an_attempt_that_still_saves_deletes_nothing_that_a_later_one_has_adopted(attempts):
     earlier = attempts.next_attempt()
     earlier.write(b"1")
-    attempts.number += 1
-    manager = CheckpointManager(attempts.blobs, attempts.prefix(), attempts.prefix(0), None)
-    manager.adopt()
-    assert attempts.next_attempt().read() == b"1"
-    earlier.write(b"2")
-    assert attempts.blobs.read(*sources(manager.next_index(1).saves).values()) == b"2"
+    later = attempts.next_attempt()
+    for _ in range(3):
+        with pytest.raises(FlyteRecoverableException, match="gone on without"):
+            earlier.write(b"2")
+    assert later.read() == b"1"
 
 
 def test_a_folder_comes_back_whole_and_without_its_predecessors_files(attempts, mocker, tmp_path):
     checkpoint, whole = attempts.next_attempt(), {"a [1]*.pt": "2", "sub/b é#?.pt": "2"}
-    checkpoint.save(attempts.folder(old="1"))
-    checkpoint.save(str(attempts.folder(**whole)))
+    checkpoint.save(folder := attempts.folder(old="1"))
+    (folder / "old").unlink()
+    checkpoint.save(str(attempts.folder(**whole).rename(folder)))
     cut_off(attempts, mocker, lambda: checkpoint.save(attempts.folder(**dict.fromkeys(whole, "3"))))
     assert contents(attempts.next_round()) == contents(attempts.next_attempt(), tmp_path / "chosen") == whole
 
@@ -188,9 +207,9 @@ def test_what_the_stock_plugin_saved_is_restored(attempts):
         SyncCheckpoint(attempts.prefix()).write(b"bytes")
     checkpoint = attempts.next_attempt()
     assert (checkpoint.read(), contents(checkpoint)) == (b"bytes", {"a": "1", "sub/b": "1", "_dst_cp": "bytes"})
-    checkpoint.save(attempts.folder(c="2"))
-    assert contents(attempts.next_round()) == {"c": "2"}
-    assert len(attempts.blobs.files(attempts.prefix(0))) == 3
+    checkpoint.save(attempts.folder(a="2"))
+    assert contents(attempts.next_round()) == {"a": "2", "sub/b": "1", "_dst_cp": "bytes"}
+    assert attempts.blobs.read(f"{attempts.prefix(0)}/a") == b"1"
 
 
 def test_format_1_opens_and_a_later_format_is_refused(attempts):
@@ -204,8 +223,8 @@ def test_format_1_opens_and_a_later_format_is_refused(attempts):
     for name, content in (stored | {"data/r.a/a": "A", "data/r.b/b": "B"}).items():
         attempts.blobs.write(f"{root}/{name}", content)
     assert contents(attempts.next_attempt()) == {"a": "A", "b": "B"}
-    attempts.blobs.write(f"{attempts.prefix()}/_elastic/index.json", json.dumps(index | {"format": 2}))
-    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
+    attempts.blobs.write(f"{attempts.prefix()}/_elastic/index.json", json.dumps(index | {"format": 3}))
+    with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
         attempts.next_attempt()
 
 
@@ -248,3 +267,98 @@ def test_a_save_from_a_signal_handler_in_the_middle_of_another_is_the_newest(att
     checkpoint, patch = attempts.next_attempt(), mocker.patch.object(attempts.blobs, "upload", interrupted)
     checkpoint.write(b"older")
     assert attempts.next_round().read() == b"from the handler"
+
+
+def test_folders_of_different_things_are_all_kept_and_the_log_says_so_once(local, capfd):
+    checkpoint = local.next_attempt()
+    for step in "1234":
+        checkpoint.save(local.folder(model=step, config=step))
+        checkpoint.save(local.folder(optimizer=step, config=step))
+    checkpoint.save(local.folder())
+    assert contents(local.next_round()) == dict.fromkeys(["model", "optimizer", "config"], "4")
+    assert [line.count("save_checkpoint") for line in capfd.readouterr().err.splitlines()] == [1, 1]
+
+
+def test_a_fresh_folder_for_each_save_replaces_the_last_and_says_so_only_under_another_name(local, capfd):
+    checkpoint = local.next_attempt()
+    for step in "12345":
+        checkpoint.save(local.folder(model=step))
+    assert len(local.stored()) == 2 and not capfd.readouterr().err
+    for step in "12345":
+        checkpoint.save(local.folder(**{"model": step, f"step-{step}": step}))
+    assert contents(local.next_round()) == {"model": "5", "step-5": "5"}
+    assert capfd.readouterr().err.count("is taken to replace step-1") == 1
+
+
+def test_rank_0_alone_goes_on_saving_its_model(local):
+    ranks = local.next_attempt(2)
+    for rank, checkpoint in enumerate(ranks):
+        checkpoint.save(local.folder(**{f"rng{rank}": "0"}))
+    for step in "123":
+        ranks[0].save(local.folder(model=step, rng0="0"))
+        ranks = local.next_round(2)
+        assert contents(ranks[0]) == {"model": step, "rng0": "0", "rng1": "0"}
+
+
+LAYOUTS = {
+    "a file": lambda rank, step: [f"rank{rank}.pt"],
+    "two files": lambda rank, step: [f"layer{layer}_rank{rank}.pt" for layer in (0, 1)],
+    "uneven": lambda rank, step: [f"rank{rank}_layer{layer}.pt" for layer in range(2 * rank, 3 * rank + 1)],
+    "a series": lambda rank, step: [f"step{step}_rank{rank}.pt"],
+    "a folder": lambda rank, step: [[f"rank{rank}.pt", *["model.pt"] * (rank == 0)]],
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("seed", range(6))
+def test_shards_come_back_from_the_last_whole_step_through_any_lag_and_resize(local, layout, seed):
+    def save(rank, step, most=None):
+        for each in LAYOUTS[layout](rank, step)[:most]:
+            folder = isinstance(each, list) and local.folder(**dict.fromkeys(each, str(step)))
+            ranks[rank].save(folder or local.file(each, str(step)))
+
+    chance, whole, world = random.Random(seed), 1, 2
+    ranks = local.next_attempt(world)
+    save(0, 1), save(1, 1)
+    for _ in range(6):
+        size = chance.choice([world, world, 2, 3, *[1] * (layout == "a file")])
+        ranks = local.next_round(size) if size > 1 else [local.next_round()]
+        files = contents(ranks[0])
+        names = [name for rank in range(world) for each in LAYOUTS[layout](rank, whole) for name in [each]]
+        assert files == {name: str(whole) for each in names for name in (each if isinstance(each, list) else [each])}
+        reached = [chance.choice([0, 1, 2, 3, 12]) for _ in range(size)]
+        for step in range(1, max(reached) + 1):
+            for rank in (rank for rank in range(size) if step <= reached[rank]):
+                save(rank, whole + step)
+        if layout == "two files" and size == world:
+            for rank in range(size):
+                save(rank, whole + reached[rank] + 1, most=1)
+        whole, world = whole + min(reached), size if min(reached) else world
+
+
+def test_saves_from_threads_children_and_copies_of_the_handle_all_count(local):
+    checkpoint = local.next_attempt()
+    child = multiprocessing.get_context("fork").Process(target=checkpoint.save, args=[local.file("child", "1")])
+    child.start()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(checkpoint.save, [local.file(name, "1") for name in "abcd"]))
+    child.join()
+    pickle.loads(pickle.dumps(checkpoint)).save(local.file("pickled", "1"))
+    assert contents(copy.deepcopy(checkpoint)) == dict.fromkeys([*"abcd", "child", "pickled"], "1")
+
+
+def test_restoring_again_mends_a_spoilt_file_and_does_not_fill_the_disk(local):
+    checkpoint, folder, given = local.next_attempt(), local.folder(model="good"), []
+    checkpoint.save(folder)
+    (checkpoint.restore(folder) / "model").write_text("evil")
+    assert contents(checkpoint, folder) == {"model": "good"}
+    for step in range(10):
+        checkpoint.write(b"%d" % step)
+        given.append(checkpoint.restore())
+    assert [each.exists() for each in given] == [True, *[False] * 7, True, True]
+
+
+def test_a_rank_that_gets_an_older_checkpoint_than_another_has_saved_is_told(local, capfd):
+    quick, slow = local.next_attempt(2)
+    quick.write(b"1")
+    assert slow.read() is None and "not what rank 0 saved since. save_checkpoint" in capfd.readouterr().err

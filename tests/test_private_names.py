@@ -87,3 +87,9 @@ def test_flytekit_has(tmp_path):
     assert "file_access.put_data(ctx.execution_state.engine_dir" in inspect.getsource(entrypoint._dispatch_execute)
     for lazy in (FlyteFile("a"), FlyteDirectory("a")):
         assert {"_remote_source", "_downloaded"} <= vars(lazy).keys()
+
+
+def test_the_names_of_distributed_checkpoint():
+    from torch.distributed.checkpoint import FileSystemWriter, filesystem
+
+    assert filesystem._StorageInfo("file", 1, 2).length == 2 and callable(FileSystemWriter("").fs.create_stream)

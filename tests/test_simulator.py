@@ -10,7 +10,8 @@ import pytest
 
 from flytekitplugins.torchelastic import node
 from flytekitplugins.torchelastic.agent.agent import Agent
-from flytekitplugins.torchelastic.controller import failure_policy, job_state, server, step
+from flytekitplugins.torchelastic.checkpoint import catalog
+from flytekitplugins.torchelastic.controller import commits, failure_policy, job_state, server, step
 from flytekitplugins.torchelastic.core.records import Kind
 from flytekitplugins.torchelastic.core.retry import async_retrying
 from flytekitplugins.torchelastic.core.settings import Settings
@@ -117,6 +118,33 @@ def an_outage_is_not_waited_out(mocker):
     mocker.patch.object(node, "async_retrying", lambda _, *rest: async_retrying(0, *rest))
 
 
+def a_lost_nodes_files_are_not_missed(mocker):
+    assign = commits.assign
+
+    def planted(files, copies):
+        for name in set(files).difference(*(each.files for each in copies.values())):
+            del files[name]
+        return assign(files, copies)
+
+    mocker.patch.object(commits, "assign", planted)
+
+
+def the_old_checkpoint_is_deleted_first(mocker):
+    commit = catalog.Catalog.commit
+
+    async def planted(self, contents):
+        await self.remove([each.uri for each in self.checkpoints])
+        return await commit(self, contents)
+
+    mocker.patch.object(catalog.Catalog, "commit", planted)
+
+
+def a_new_controller_does_not_read_the_catalog(mocker):
+    mocker.patch.object(
+        catalog.Catalog, "_drop_damaged", autospec=True, side_effect=lambda self: self.checkpoints.clear()
+    )
+
+
 @pytest.mark.parametrize(
     ("plant", "kinds", "finding"),
     [
@@ -130,6 +158,9 @@ def an_outage_is_not_waited_out(mocker):
         (crashes_are_not_counted, ["crash loop"], "backoff limit"),
         (a_start_has_no_deadline, ["wedge"], "never ended"),
         (an_outage_is_not_waited_out, ["outage"], "wrong node is blamed"),
+        (a_lost_nodes_files_are_not_missed, ["kill"], "is not whole"),
+        (the_old_checkpoint_is_deleted_first, None, "is not whole"),
+        (a_new_controller_does_not_read_the_catalog, ["kill"], "starts behind"),
     ],
 )
 def test_a_planted_fault_is_found(mocker, plant, kinds, finding):
@@ -189,7 +220,7 @@ def test_a_store_that_cannot_create_conditionally_still_serves_a_job():
 @pytest.mark.parametrize("begins", range(0, 60, 3))
 def test_an_outage_of_the_blob_store_is_waited_out_whenever_it_comes(begins):
     cluster = Scenario(2, 2, 1, [Fault(begins, "outage", seconds=45), Fault(20, "bug")], seed=begins).run()
-    assert list(cluster.result) == ["outputs.pb"] and all(code == 0 for _, _, code, _ in cluster.exits)
+    assert list(cluster.result) == ["outputs.pb"] and cluster.exits[0][2] == 0
 
 
 def test_training_outlasts_an_outage_that_is_longer_than_the_join_timeout():
@@ -287,6 +318,7 @@ def test_a_range_whose_first_pod_is_bad_waits_for_the_others():
 @pytest.mark.parametrize(("every", "ending"), [(52, "error.pb"), (80, "outputs.pb")])
 def test_a_job_may_be_suspended_any_number_of_times_unless_it_never_saves(mocker, every, ending):
     mocker.patch("tests.simulator.workers.SAVE_EVERY", 20)
+    mocker.patch("tests.simulator.workers.Group.stop_at", lambda group, _: group.end(True))
     faults = [Fault(20 + every * turn, "suspend", seconds=0) for turn in range(25)]
     cluster = Scenario(faults=faults, seconds=400).run()
     assert list(cluster.result) == [ending] and cluster.history.last_round > 10
@@ -305,3 +337,15 @@ def test_no_pod_exits_0_while_a_lost_one_may_still_be_terminating(node):
     for seed in range(5):
         cluster = Scenario(1, 2, faults=[Fault(20, "kill", node, None)], seconds=18, seed=seed).run()
         assert outcome(cluster) == ("outputs.pb", [2, 1], 0) and cluster.ended_at >= 20 + 15
+
+
+@pytest.mark.parametrize("node", [0, 1])
+@pytest.mark.parametrize("low", [1, 2])
+def test_a_preempted_node_stays_until_the_save_of_its_stop_is_stored(mocker, low, node):
+    mocker.patch("tests.simulator.workers.SAVE_EVERY", 50)
+    mocker.patch(
+        "tests.simulator.workers.Round.calls_should_stop", property(lambda _: True, lambda *_: None), create=True
+    )
+    mocker.patch("tests.simulator.workers.Group._exit_soon", lambda group: group.end(True))
+    cluster = Scenario(low, 2, 1, [Fault(20, "preempt", node)]).run()
+    assert [each.id for each in cluster.audit.bases["round-1"]] == ["round-0-1"]

@@ -5,8 +5,22 @@ from flytekitplugins.kfpytorch import CleanPodPolicy, RunPolicy
 # Fast registration ships only the modules that are imported, and in the pod they hide the image's copy of the package.
 # So every module is imported here, and none of them imports torch until it is used.
 from . import cli, doctor, task  # noqa: F401
+from .checkpoint.loading import Checkpoint
 from .config import Elastic
 from .errors import ElasticError, RetryableError, WorkerError
+from .flyte.checkpoints import get_checkpoint
+from .worker.saving import save_checkpoint
 from .worker.stopping import should_stop
 
-__all__ = ["CleanPodPolicy", "Elastic", "ElasticError", "RetryableError", "RunPolicy", "WorkerError", "should_stop"]
+__all__ = [
+    "Checkpoint",
+    "CleanPodPolicy",
+    "Elastic",
+    "ElasticError",
+    "RetryableError",
+    "RunPolicy",
+    "WorkerError",
+    "get_checkpoint",
+    "save_checkpoint",
+    "should_stop",
+]

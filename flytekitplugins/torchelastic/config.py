@@ -38,6 +38,7 @@ class Elastic(StockElastic):
         hang_timeout: Ends a round in which no collective has completed for this long.
         preload: More modules for the fork server to import once.
         preflight: Whether to check the environment before the workers start.
+        keep_checkpoints: How many of the newest whole checkpoints stay. The newest of each tag stays too.
     """
 
     nnodes: int | str = 1
@@ -58,6 +59,7 @@ class Elastic(StockElastic):
     hang_timeout: float | timedelta | None = None
     preload: tuple[str, ...] = ()
     preflight: bool = True
+    keep_checkpoints: int = 2
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -100,6 +102,7 @@ class Elastic(StockElastic):
             self.hang_timeout = values.seconds("hang_timeout", self.hang_timeout, 900)
         self.preload = values.module_names("preload", self.preload)
         self.preflight = values.flag("preflight", self.preflight)
+        self.keep_checkpoints = values.count("keep_checkpoints", self.keep_checkpoints, 1, 2)
 
     def _normalise_pod(self) -> None:
         self.increase_shared_mem = values.flag("increase_shared_mem", self.increase_shared_mem)

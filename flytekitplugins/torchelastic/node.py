@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from .agent.agent import REMINDER_INTERVAL, Agent, Ending
+from .checkpoint import attempts
+from .checkpoint.catalog import Catalog
 from .controller import failure_policy
 from .controller.job_state import JobStore, Owner, Superseded
 from .controller.server import RoundServices, Server
@@ -40,9 +42,9 @@ class Node:
     """One in a pod. In a local run, one for each node."""
     hosts: list[str]
     """How others reach this process: its address, and then any names."""
-    blobs: AsyncBlobs | None
-    """For the job state, which a job in one process keeps in memory."""
+    blobs: AsyncBlobs
     output_prefix: str
+    checkpoint_prefix: str
     services: Callable[[], RoundServices]
     network: Network
     clock: Clock
@@ -53,7 +55,8 @@ class Node:
     def __post_init__(self) -> None:
         self._name = self.agents[0].node.name
         self._retrying = lambda: async_retrying(self.settings.join_timeout, self.clock, lambda: self.shutdown.is_urgent)
-        self.job = JobStore(self.blobs and RetryingBlobs(self.blobs, self._retrying), self.output_prefix)
+        self._blobs = RetryingBlobs(self.blobs, self._retrying)
+        self.job = JobStore(self._blobs if self.settings.endpoint else None, self.output_prefix)
         self.agents[0].has_run = self.restarts > 0
         self._is_broken = self.agents[0].failure is not None
         self._tenures = 0
@@ -64,6 +67,23 @@ class Node:
 
     async def run(self) -> State | None:
         """The controller's last state, if this process is to `store` the result. None if that is stored already."""
+        marks = (self.blobs, self.checkpoint_prefix, self.agents[0].id)
+
+        def may_save() -> bool:
+            return self.shutdown.is_requested and self.settings.in_pod and self.agents[0].has_run
+
+        async def mark() -> None:
+            await self.shutdown.until(may_save)
+            await attempts.mark_stopping(*marks, self.settings.lease)
+
+        try:
+            return await first(self._run(), mark())
+        except Leaving:
+            if may_save():
+                await first(attempts.mark_stopped(*marks), asyncio.sleep(self.settings.lease / 3))
+            raise
+
+    async def _run(self) -> State | None:
         while (state := await self.job.refresh()).result is None:
             if self.shutdown.is_requested:
                 raise Leaving
@@ -129,7 +149,11 @@ class Node:
             state = State(
                 self.settings, self._name, history, now, now, departed_at=now if history.rounds else -math.inf
             )
-            self._server = Server(state, owner, self.job, self.services(), self._retrying, self.clock, self.shutdown)
+            keep, lease = self.settings.keep_checkpoints, self.settings.lease
+            catalog = Catalog(self._blobs, self.checkpoint_prefix, owner.id, keep, lease)
+            self._server = Server(
+                state, owner, self.job, self.services(), catalog, self._retrying, self.clock, self.shutdown
+            )
             self._leading = asyncio.ensure_future(self._control(owner, accepted, cleanup.pop_all()))
         try:
             await first(self._server.finished(), asyncio.shield(self._leading))

@@ -1,6 +1,7 @@
 """A blob store that is slow or down. A request that was sent arrives, even if its sender has died."""
 
 import asyncio
+import contextlib
 
 from flytekitplugins.torchelastic.errors import BlobStoreError
 
@@ -8,7 +9,7 @@ from flytekitplugins.torchelastic.errors import BlobStoreError
 class Bucket:
     def __init__(self, timeline, chance, latency, is_atomic):
         self._timeline, self._chance, self._latency, self._is_atomic = timeline, chance, latency, is_atomic
-        self.refuses = False
+        self.refuses, self.on_change = False, bool
         self.objects, self.writes, self.outages, self.requests = {}, [], 0, 0
 
     async def _request(self, action):
@@ -44,6 +45,8 @@ class Bucket:
                 return self.objects[uri]
             self.objects[uri] = data
             self.writes.append((uri, data))
+            if "/catalog/" in uri:
+                self.on_change()
             return None
 
         return await self._request(create)
@@ -54,3 +57,19 @@ class Bucket:
             return sorted({name.partition("/")[0] for name in inside})
 
         return await self._request(names)
+
+    async def sizes(self, folder):
+        def sizes():
+            return {
+                uri[len(folder) + 1 :]: len(data) for uri, data in self.objects.items() if uri.startswith(f"{folder}/")
+            }
+
+        return await self._request(sizes)
+
+    async def remove(self, folder):
+        def remove():
+            self.objects = {uri: data for uri, data in self.objects.items() if not uri.startswith(f"{folder}/")}
+            self.on_change()
+
+        with contextlib.suppress(BlobStoreError):
+            await self._request(remove)

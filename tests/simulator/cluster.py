@@ -20,6 +20,7 @@ from tests.harness import rules
 
 from . import workers
 from .blobs import Bucket
+from .checkpoints import CHECKPOINTS, Audit
 from .clock import Process, Timeline
 from .network import Interface, Wires
 
@@ -67,7 +68,7 @@ class Pod:
     async def _execute(self):
         cluster, info = self.cluster, NodeInfo(self.name, self.cluster.workers)
         await asyncio.sleep(cluster.chance.uniform(1, 3))
-        launcher = self.launcher = workers.Launcher(cluster.training, info)
+        launcher = self.launcher = workers.Launcher(cluster.training, info, cluster.audit)
         if self.index in cluster.broken:
             launcher = Failure(Kind.BAD_SETUP, f"{self.name}: ImportError", node=self.name)
         if crash_loop := failure_policy.crash_loop(self.name, self.restarts, cluster.settings):
@@ -80,6 +81,7 @@ class Pod:
             [self.address, self.name],
             cluster.bucket,
             PREFIX,
+            CHECKPOINTS,
             lambda: workers.Services(cluster.training, cluster.bucket),
             self.interface,
             self.process,
@@ -180,6 +182,7 @@ class Cluster:
         self.chance, self.timeline, self.numbers = random.Random(seed), Timeline(200_000 * high), itertools.count(1)
         self.wires, self.bucket = Wires(self.timeline), Bucket(self.timeline, self.chance, latency, is_atomic)
         self.training, self.workers = workers.Training(self.timeline, self.chance, seconds), workers_each
+        self.audit = Audit(self.bucket, self.timeline, self.chance)
         self.rules = registered_rules(low, high, max_restarts)
         timeouts = RENDEZVOUS_DEFAULTS | timeouts
         self.settings = Settings(low, high, max_restarts, in_pod=True, endpoint=("job-worker-0", 23456), **timeouts)

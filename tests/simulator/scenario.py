@@ -161,6 +161,7 @@ def check(scenario, cluster):
     assert cluster.condition != rules.BACKOFF, "the operator's backoff limit ended the job"
     idle = [pod.name for pod in cluster.pods.values() if pod.is_running]
     assert not (cluster.condition and idle), f"a minute after the end, these hold their resources: {idle}"
+    assert not cluster.audit.findings, cluster.audit.findings[0]
     _check_budget(scenario, cluster)
 
 

@@ -7,13 +7,15 @@ from flytekitplugins.torchelastic.core.concurrency import Changes
 from flytekitplugins.torchelastic.core.protocol import Counted
 from flytekitplugins.torchelastic.core.records import Activity, Failure, Kind
 
+from .checkpoints import Uploads
+
 SAVE_EVERY = 5
 
 
 class Training:
     def __init__(self, timeline, chance, seconds):
         self.timeline, self.chance, self.left = timeline, chance, seconds
-        self.rounds, self.always_fails = {}, False
+        self.rounds, self.always_fails, self.saves = {}, False, True
 
     def strike(self):
         """A bug in some rank of the latest round."""
@@ -48,6 +50,8 @@ class Round:
         def save():
             if not self.is_broken:
                 training.left = min(training.left, left - SAVE_EVERY)
+                for group in self.groups if training.saves else ():
+                    training.timeline.after(training.chance.uniform(0, 0.15), group.save)
                 self._advance()
 
         if (left := training.left) > 0:
@@ -63,8 +67,8 @@ class Round:
 
 
 class Group:
-    def __init__(self, round_, node, ranks):
-        self.round, self.node, self.ranks = round_, node, ranks
+    def __init__(self, round_, node, ranks, uploads):
+        self.round, self.node, self.ranks, self._uploads = round_, node, ranks, uploads
         self.failures, self.returned, self.alive = [], [], True
         self._changes, self._is_stopping, self.calls = Changes(), False, 0
 
@@ -79,8 +83,14 @@ class Group:
     async def stack_dumps(self):
         return []
 
+    def save(self):
+        if self.alive:
+            self._uploads.save()
+
     def finish(self):
-        if self.alive and not self._is_stopping:
+        if self.alive and self._uploads.is_busy:
+            self.round.training.timeline.after(0.5, self.finish)
+        elif self.alive and not self._is_stopping:
             self.returned = list(self.ranks)
             self.round.returned.update(self.ranks)
             self.end(None)
@@ -102,6 +112,8 @@ class Group:
 
     def stop_at(self, call):
         assert call == 0 or call > self.calls, "a rank is past the call to stop at"
+        if call and self.round.calls_should_stop and self.round.training.saves:
+            self.save()
         self._exit_soon()
 
     def _exit_soon(self):
@@ -120,9 +132,9 @@ class Group:
 
 
 class Launcher:
-    def __init__(self, training, node):
+    def __init__(self, training, node, audit):
         self._training, self._node, self._ready_at = training, node, training.timeline.now + 3
-        self.group, self.is_wedged = None, False
+        self.group, self.is_wedged, self.uploads = None, False, Uploads(audit)
 
     async def prepare(self):
         await asyncio.sleep(self._ready_at - self._training.timeline.now)
@@ -135,7 +147,9 @@ class Launcher:
         await asyncio.sleep(0.02)
         round_ = self._training.rounds[start.round_id]
         round_.number = start.number
-        self.group = Group(round_, self._node.name, range(start.first_rank, start.first_rank + self._node.workers))
+        ranks = range(start.first_rank, start.first_rank + self._node.workers)
+        self.uploads.begin_round(start, ranks)
+        self.group = Group(round_, self._node.name, ranks, self.uploads)
         round_.join(self.group)
         return self.group
 
@@ -144,15 +158,15 @@ class Services:
     def __init__(self, training, bucket):
         self._training, self._bucket = training, bucket
 
-    async def open(self):
-        pass
+    async def earlier_attempts(self):
+        return []
 
     async def prepare(self, ranks, save):
         await save()
         await self._bucket.read("the checkpoint")
         round_id = f"round-{len(self._training.rounds)}"
         self._training.rounds[round_id] = Round(self._training, ranks)
-        return Prepared(round_id, 1, int(self._training.left))
+        return Prepared(round_id, 1, 0)
 
     async def close(self, succeeded):
         pass

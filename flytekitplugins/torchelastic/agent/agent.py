@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+from collections.abc import Sequence
 from enum import Enum
 from typing import Protocol, cast
 
@@ -11,20 +12,27 @@ from ..core.concurrency import Changes, Clock, Shutdown, first
 from ..core.log import log
 from ..core.network import Connection
 from ..core.protocol import (
+    Copied,
     Counted,
     DumpStacks,
     Heartbeat,
     Hello,
+    Message,
+    NoMoreSaves,
     RoundEnded,
+    Settled,
     Stacks,
     StartRound,
     Status,
     StopAt,
     StopReason,
     StopRound,
+    Upload,
+    Uploaded,
 )
 from ..core.records import Activity, Failure, Kind, Loss, NodeInfo, Report, StackDump
 from ..core.settings import Settings
+from ..core.text import redact
 
 REMINDER_INTERVAL = 30.0
 _FIRST_REMINDER = 10.0
@@ -59,7 +67,18 @@ class WorkerGroup(Protocol):
     async def kill(self) -> None: ...
 
 
+class Uploads(Protocol):
+    """The node's copies of the latest round's checkpoints."""
+
+    def news(self, returned: Sequence[int]) -> list[Message]: ...
+    def settle(self, message: Settled | NoMoreSaves) -> None: ...
+    async def changed(self) -> None: ...
+    async def upload(self, order: Upload) -> None: ...
+
+
 class Launcher(Protocol):
+    @property
+    def uploads(self) -> Uploads: ...
     async def prepare(self) -> Failure | None:
         """Returns when workers could start at once, or with the reason why they never will."""
 
@@ -101,10 +120,13 @@ class Agent:
         self._connection, self._ready, self._unanswered, self._wants_stacks = connection, False, 0, False
         self._round: StartRound | None = None
         self._reasons: list[StopReason] = []
-        self._waiting_for = ""
+        self._waiting_for, self._unsettled = "", 0
+        self._last_save: float = math.inf
+        self._order: Upload | None = None
         connection.send(Hello(controller, self.id, self.node, self.has_run, self.failure))
         try:
-            return await first(self._listen(), self._beat(), self._announce_shutdown(), self._dump(), self._work())
+            talking = self._listen(), self._beat(), self._announce_shutdown(), self._dump()
+            return await first(*talking, self._upload(), self._work())
         finally:
             if self._group:
                 # A lost controller is no reason to cut this pod's own save short. Otherwise the workers must be gone
@@ -128,6 +150,15 @@ class Agent:
                     continue
                 case StartRound():
                     self._round, self._reasons, self._ready, self.has_run = message, [], False, True
+                    self._unsettled, self._last_save = 0, math.inf
+                case Upload():
+                    self._order = message
+                case Settled():
+                    self._unsettled, self._order = 0, None
+                    self._launcher.uploads.settle(message)
+                case NoMoreSaves(count):
+                    self._last_save = count
+                    self._launcher.uploads.settle(message)
                 case StopRound(reason):
                     self._reasons.append(reason)
                 case StopAt(call) if self._group:
@@ -158,6 +189,32 @@ class Agent:
             self._wants_stacks = False
             self._connection.send(Stacks(await self._group.stack_dumps() if self._group else []))
 
+    async def _upload(self) -> None:
+        while True:
+            await self._changes.until(lambda: self._order)
+            assert self._order
+            await self._carry_out(self._order)
+
+    async def _carry_out(self, order: Upload) -> None:
+        problem = ""
+        try:
+            await first(self._launcher.uploads.upload(order), self._changes.until(lambda: self._order is not order))
+        except Exception as error:
+            problem = redact(f"{self.node.name} could not upload its part: {type(error).__name__}: {error}")
+        if self._order is order:
+            self._order = None
+            self._connection.send(Uploaded(order.number, problem))
+
+    def _announce_saves(self, group: WorkerGroup) -> None:
+        for message in self._launcher.uploads.news(group.returned):
+            self._unsettled = message.number if isinstance(message, Copied) else self._unsettled
+            self._connection.send(message)
+
+    async def _watch_saves(self, group: WorkerGroup) -> None:
+        while True:
+            self._announce_saves(group)
+            await self._launcher.uploads.changed()
+
     async def _work(self) -> Ending:
         while not self._shutdown.is_requested:
             await first(self._await_round(), self._shutdown.requested())
@@ -166,6 +223,9 @@ class Agent:
                 self._round = self._group = None
                 self._connection.send(RoundEnded(report))
         self._send_status()
+        # The node's copy is lost with the pod.
+        settled = self._changes.until(lambda: not 0 < self._unsettled <= self._last_save)
+        await first(settled, self._shutdown.until(lambda: self._shutdown.is_urgent))
         return Ending.LEFT
 
     async def _await_round(self) -> None:
@@ -191,6 +251,11 @@ class Agent:
         if group is None:
             return Report(Loss.PREEMPTED if self._shutdown.is_requested else None)
         self._send_status()
+        report = await first(self._attend(group), self._watch_saves(group))
+        self._announce_saves(group)
+        return report
+
+    async def _attend(self, group: WorkerGroup) -> Report:
         told: set[StopReason] = set()
         returned: list[int] = []
         while not self._must_stop():

@@ -30,11 +30,13 @@ from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn
 
+from ..core.concurrency import readable
 from ..core.log import log
 from ..diagnosis import gpus
 from ..errors import ElasticError, RetryableError
 from ..worker import ending, variables
 from ..worker import main as worker
+from ..worker.assignment import Assignment
 from . import processes
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -81,15 +83,7 @@ class ForkServer:
         self._connection = Connection(ours.detach())
 
     async def _readable(self, timeout: float | None) -> bool:
-        loop, fd, woken = asyncio.get_running_loop(), self._connection.fileno(), asyncio.Event()
-        loop.add_reader(fd, woken.set)
-        timer = None if timeout is None else loop.call_later(timeout, woken.set)
-        try:
-            await woken.wait()
-        finally:
-            loop.remove_reader(fd)
-            if timer:
-                timer.cancel()
+        await readable(self._connection.fileno(), timeout)
         return self._connection.poll()
 
     async def ready(self) -> None:
@@ -254,7 +248,7 @@ def _answer(
             signal.signal(signal.SIGINT, signal.default_int_handler)
             _die_with(server)
             if fresh_interpreter:
-                os.environ.update(worker.Assignment.load(assignment).environment)
+                os.environ.update(Assignment.load(assignment).environment)
                 os.execv(sys.executable, _command(sys.path, worker.__name__, "main", assignment))
             worker.main(assignment, call, readers)
         raise AssertionError("unreachable")

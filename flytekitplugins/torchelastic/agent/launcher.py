@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import shutil
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..core.concurrency import first
 from ..core.protocol import StartRound
 from ..core.records import Failure, Kind, NodeInfo
 from ..core.settings import Settings
@@ -15,9 +15,10 @@ from ..core.text import redact
 from ..diagnosis.hints import Advisor
 from ..errors import ElasticError, RetryableError
 from ..worker import serialization
-from ..worker.main import Assignment, Setup
+from ..worker.assignment import Assignment, Setup
 from . import processes
 from .fork_server import ForkServer
+from .uploader import Uploader
 from .worker_group import Workers
 
 _OUTCOME_SIZE = 2**16
@@ -35,6 +36,7 @@ class ProcessLauncher:
     run_id: str
     settings: Settings
     monitor_interval: float
+    uploads: Uploader
 
     async def prepare(self) -> Failure | None:
         name = self.node.name
@@ -42,16 +44,17 @@ class ProcessLauncher:
             return Failure(Kind.BAD_NODE, f"{name}: {self.node.failed[0].detail}", node=name)
         try:
             await self.server.ready()
-            await first(self._await_leftovers(), asyncio.sleep(_LEFTOVER_PATIENCE))
-            if stuck := processes.descendants(self.server.pid).all:
-                raise RetryableError(f"Process {stuck[0].pid} of the last round does not die, and may hold its GPU.")
+            await self._await_leftovers()
         except ElasticError as error:
             kind = Kind.BAD_NODE if isinstance(error, RetryableError) else Kind.BAD_SETUP
             return Failure(kind, f"{name}: {redact(str(error))}", node=name)
         return None
 
     async def _await_leftovers(self) -> None:
-        while processes.descendants(self.server.pid).all:
+        deadline = time.monotonic() + _LEFTOVER_PATIENCE
+        while stuck := processes.descendants(self.server.pid).all:
+            if time.monotonic() > deadline:
+                raise RetryableError(f"Process {stuck[0].pid} of the last round does not die, and may hold its GPU.")
             await asyncio.sleep(0.25)
 
     async def start(self, round_: StartRound, store_host: str) -> Workers:
@@ -61,6 +64,7 @@ class ProcessLauncher:
         for job in jobs:
             serialization.dump(job, job.file("assignment"))
             job.file("outcome.draft").write_bytes(bytes(_OUTCOME_SIZE))
+        self.uploads.begin_round(round_, jobs)
         while (pids := await self.server.start([str(job.file("assignment")) for job in jobs])) is None:
             await self.server.ready()
         return Workers(self.server, jobs, pids, self.node.name, self.advisor, self.monitor_interval)

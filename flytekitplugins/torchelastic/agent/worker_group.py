@@ -18,7 +18,8 @@ from ..core.protocol import Counted
 from ..core.records import Activity, Failure, Kind, Sample, StackDump
 from ..diagnosis import hang, stacks
 from ..diagnosis.hints import Advisor
-from ..worker.main import STACK_SIGNAL, Assignment, Outcome
+from ..worker.assignment import Assignment
+from ..worker.main import STACK_SIGNAL, Outcome
 from . import processes
 from .fork_server import ForkServer
 
@@ -119,6 +120,8 @@ class Workers:
 
     def _overstay(self, worker: _Worker) -> Outcome | None:
         """Python waits without limit for threads, children and exit handlers, which may be writing the outputs."""
+        if worker.returned_at and worker.job.file("storing").exists():
+            worker.returned_at = time.monotonic()
         waited = time.monotonic() - (worker.returned_at or math.inf)
         what = "returned {:g} s ago, and still waits for a thread, a child process or an exit handler"
         if waited > _EXIT_REMINDER and not worker.is_reminded:

@@ -10,13 +10,15 @@ from typing import Protocol
 
 from tenacity import AsyncRetrying
 
+from ..checkpoint.catalog import Catalog
 from ..core.concurrency import Changes, Clock, Shutdown, first
 from ..core.log import log
 from ..core.network import Connection
-from ..core.protocol import Hello, Welcome
+from ..core.protocol import Hello, Message, Welcome
 from ..core.records import History
 from ..core.text import redact
 from . import state as events
+from .commits import Commits
 from .job_state import JobStore, Owner, Superseded
 from .state import Disconnect, Event, Log, Phase, Prepare, Save, Send, State
 from .step import step
@@ -26,7 +28,9 @@ _SAVE_DELAY = 0.05
 
 
 class RoundServices(Protocol):
-    async def open(self) -> None: ...
+    async def earlier_attempts(self) -> list[str]:
+        """Their checkpoint prefixes, the latest first."""
+
     async def prepare(self, ranks: int, save: Callable[[], Awaitable]) -> events.Prepared:
         """It writes nothing until `save` has returned, which shows that this is still the controller."""
 
@@ -40,13 +44,15 @@ class Server:
         owner: Owner,
         job: JobStore,
         services: RoundServices,
+        catalog: Catalog,
         retrying: Callable[[], AsyncRetrying],
         clock: Clock,
         shutdown: Shutdown,
     ) -> None:
         self.state, self.owner = state, owner
         self._job, self._services, self._clock, self._shutdown = job, services, clock, shutdown
-        self._retrying = retrying
+        self._retrying, self._catalog = retrying, catalog
+        self._commits = Commits(catalog, self._send, self._announce_checkpoints, clock)
         self._connections: dict[int, Connection] = {}
         self._unsaved: Save | Prepare | None = None
         self._changes = Changes()
@@ -55,7 +61,8 @@ class Server:
     async def run(self, accepted: asyncio.Queue[Connection]) -> None:
         """Returns once it has resigned, or raises `Superseded`. A finished job's controller answers until it exits."""
         try:
-            await first(self._accept(accepted), self._tick(), self._await_shutdown(), self._store(), self._renew())
+            listening = self._accept(accepted), self._tick(), self._await_shutdown()
+            await first(*listening, self._store(), self._renew(), self._commits.run())
         finally:
             for connection in self._connections.values():
                 connection.close()
@@ -68,16 +75,25 @@ class Server:
         self.state, actions = step(self.state, event, self._clock.monotonic(), self._clock.time())
         for action in actions:
             match action:
-                case Send(agent, message) if agent in self._connections:
-                    self._connections[agent].send(message)
-                case Disconnect(agent) if agent in self._connections:
-                    self._connections.pop(agent).close()
+                case Send(agent, message):
+                    self._send(agent, message)
+                case Disconnect(agent):
+                    self._commits.take(agent, None)
+                    if agent in self._connections:
+                        self._connections.pop(agent).close()
                 case Log(level, text):
                     log.log(level, "%s", text)
                 case Save() | Prepare():
                     self._unsaved = action
         if self._unsaved or self.state.phase is not phase:
             self._changes.notify()
+
+    def _send(self, agent: int, message: Message) -> None:
+        if agent in self._connections:
+            self._connections[agent].send(message)
+
+    def _announce_checkpoints(self) -> None:
+        self._take(events.Catalogued(self._catalog.checkpoints))
 
     async def _accept(self, accepted: asyncio.Queue[Connection]) -> None:
         readers: dict[asyncio.Future, None] = {}
@@ -103,6 +119,7 @@ class Server:
         message = await first(connection.receive(), asyncio.sleep(self.state.settings.read_timeout))
         if isinstance(message, Hello) and message.controller == self.owner.id:
             while message:
+                self._commits.take(agent, message)
                 self._take(events.Received(agent, message))
                 message = await connection.receive()
             self._take(events.Disconnected(agent))
@@ -120,7 +137,6 @@ class Server:
 
     async def _store(self) -> None:
         """All writes, one at a time, while heartbeats go on."""
-        await self._services.open()
         while self.state.phase not in (Phase.FINISHED, Phase.RESIGNED):
             if isinstance(self._unsaved, Save):
                 await self._changes.until(lambda: self.state.phase is not Phase.GATHERING, _SAVE_DELAY)
@@ -131,24 +147,43 @@ class Server:
                 self._take(await self._prepare(action.history))
             else:
                 await self._job.amend(self.owner, history=action.history)
+        await self._commits.drain()
         if self.state.phase is Phase.RESIGNED:
             successor = Owner(self.state.successor) if self.state.successor else None
             await self._job.amend(self.owner, owner=successor, history=self.state.history)
             return
         await self._job.amend(self.owner, history=self.state.history)
-        await self._services.close(self.state.history.succeeded)
+        await asyncio.gather(self._services.close(self.state.history.succeeded), self._close_catalog())
         self.is_finished = True
         self._changes.notify()
         await asyncio.Future()
 
-    async def _prepare(self, history: History) -> Event:
-        save = functools.partial(self._job.amend, self.owner, history=history)
+    async def _close_catalog(self) -> None:
         try:
-            return await self._retrying()(self._services.prepare, history.rounds[-1].ranks, save)
+            await self._catalog.close(await self._services.earlier_attempts())
+        except Exception as error:
+            log.warning("The checkpoints were not tidied up: %s", redact(str(error)))
+        self._announce_checkpoints()
+
+    async def _prepare(self, history: History) -> Event:
+        confirm = functools.partial(self._job.amend, self.owner, history=history)
+        save = functools.partial(self._catalog.begin_round, confirm)
+        try:
+            await self._commits.drain()
+            earlier: list[str] = await self._retrying()(self._services.earlier_attempts)
+            await first(self._catalog.inherit(earlier, self.state.settings.join_timeout), self._shutdown.requested())
+            if self._shutdown.is_requested:
+                # The last attempt may still be saving, so its checkpoints are left to the next controller.
+                self._take(events.ShutdownRequested())
+                return events.Prepared("", 0, 0)
+            prepared: events.Prepared = await self._retrying()(self._services.prepare, history.rounds[-1].ranks, save)
         except Superseded:
             raise
         except Exception as error:
             return events.PreparationFailed(f"the checkpoint or the workers' store could not be prepared: {error}")
+        self._announce_checkpoints()
+        self._commits.begin_round(prepared.round_id, () if self.state.reasons else self.state.participants)
+        return prepared
 
     async def _renew(self) -> None:
         while True:

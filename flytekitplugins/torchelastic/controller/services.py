@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import socket
 import zlib
 from collections.abc import Awaitable, Callable
@@ -18,18 +19,15 @@ _LARGEST_INDEX = 2**17
 
 
 class Services:
-    def __init__(self, checkpoints: CheckpointManager, settings: Settings) -> None:
-        self._checkpoints, self._settings = checkpoints, settings
+    def __init__(self, checkpoints: CheckpointManager, link: Callable[[], list[str]], settings: Settings) -> None:
+        self._checkpoints, self._link, self._settings = checkpoints, functools.cache(link), settings
         self._store: Any = None
 
-    async def open(self) -> None:
-        try:
-            await asyncio.to_thread(self._checkpoints.adopt)
-        except Exception as error:
-            log.warning("The last attempt's checkpoint could not be taken over yet: %s", error)
+    async def earlier_attempts(self) -> list[str]:
+        return await asyncio.to_thread(self._link)
 
     async def prepare(self, ranks: int, save: Callable[[], Awaitable]) -> Prepared:
-        index, _ = await asyncio.gather(asyncio.to_thread(self._checkpoints.next_index, ranks), save())
+        index, _ = await asyncio.gather(asyncio.to_thread(self._checkpoints.next_index, ranks, self._link()), save())
         index = await asyncio.to_thread(self._checkpoints.begin_round, index)
         # A store from an earlier round would hand out that round's addresses.
         self._store = await asyncio.to_thread(_serve, self._settings.endpoint is None)

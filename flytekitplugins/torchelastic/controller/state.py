@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from ..core.protocol import Counted, Hello, Message, Status, StopReason
-from ..core.records import Failure, History, NodeInfo, Report, StackDump
+from ..core.records import Failure, History, NodeInfo, Report, StackDump, Stored
 from ..core.settings import Settings
 from ..diagnosis import hang
 
@@ -113,6 +113,13 @@ class Prepared:
 
 
 @dataclass(frozen=True)
+class Catalogued:
+    """The checkpoints that are whole have changed."""
+
+    checkpoints: list[Stored]
+
+
+@dataclass(frozen=True)
 class PreparationFailed:
     error: str
 
@@ -154,5 +161,5 @@ class Log:
     text: str
 
 
-Event = Received | Disconnected | Prepared | PreparationFailed | Tick | ShutdownRequested
+Event = Received | Disconnected | Prepared | Catalogued | PreparationFailed | Tick | ShutdownRequested
 Action = Send | Disconnect | Save | Prepare | Log

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import zlib
 from dataclasses import replace
 from logging import INFO, WARNING
 
@@ -70,10 +71,13 @@ class _Step:
                 self._remove(agent, Loss.DIED)
             case events.Prepared(checkpoint=checkpoint):
                 *earlier, round_ = state.history.rounds
+                checkpoint ^= zlib.crc32("".join(each.id for each in state.history.checkpoints[-1:]).encode())
                 state.quick_failures *= bool(earlier) and checkpoint == earlier[-1].checkpoint
                 state.history = failure_policy.record(state.history, replace(round_, checkpoint=checkpoint))
                 self.actions.append(Save(state.history))
                 self._start_round(event)
+            case events.Catalogued(checkpoints):
+                state.history = replace(state.history, checkpoints=checkpoints)
             case events.PreparationFailed(error):
                 problem = Failure(Kind.BAD_NODE, error, node=state.name)
                 state.history = replace(state.history, rounds=state.history.rounds[:-1], startup_failure=problem)
@@ -219,6 +223,7 @@ class _Step:
                     prepared.round_id,
                     prepared.store_port,
                     prepared.index,
+                    state.history.checkpoints,
                 )
                 self.actions.append(Send(agent, start))
             self.actions.append(Log(INFO, f"Round {round_.number}: {round_.ranks} rank(s) on {round_.nodes} node(s)."))

@@ -1,4 +1,4 @@
-"""Small files and listings in Flyte's blob store, which may be a local folder."""
+"""Files and listings in Flyte's blob store, which may be a local folder."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ from .log import log
 from .retry import remote_call, retrying
 
 _F = TypeVar("_F", bound=Callable)
+# s3fs would hold ten parts of 50 MiB for each file. S3 takes up to 10,000 parts.
+_PART, _PARTS_AT_ONCE, _MOST_PARTS = 2**23, 3, 9000
 
 
 def _waiting(operation: str) -> Callable[[_F], _F]:
@@ -97,11 +99,27 @@ class Blobs:
         return sorted(name for name in names if not name.startswith("."))
 
     @_waiting("list")
-    def files(self, folder: str) -> list[str]:
-        """Every file below a folder, relative to it."""
+    def sizes(self, folder: str) -> dict[str, int]:
+        """Of every file below a folder, by its path from there."""
         fs = self._fs(folder)
-        root = fs._strip_protocol(folder).rstrip("/") + "/"
-        return sorted(path[len(root) :] for path in fs.find(folder) if path.startswith(root) and path[-1] != "/")
+        root, found = fs._strip_protocol(folder).rstrip("/") + "/", fs.find(folder, detail=True)
+        return {
+            path[len(root) :]: found[path]["size"]
+            for path in sorted(found)
+            if path.startswith(root) and path[-1] != "/"
+        }
+
+    @_waiting("upload")
+    def put(self, uri: str, path: str) -> None:
+        """With little memory, however large the file is."""
+        part = max(_PART, os.path.getsize(path) // _MOST_PARTS)
+        options = {"chunksize": part, "max_concurrency": _PARTS_AT_ONCE} if uri.startswith("s3://") else {}
+        self._fs(uri).put_file(path, uri, **options)
+
+    @_waiting("download")
+    def get(self, uri: str, path: str) -> None:
+        options = {"max_concurrency": 1} if uri.startswith("s3://") else {}
+        self._fs(uri, **options).get_file(uri, path)
 
     @_waiting("upload")
     def upload(self, uris: Sequence[str], paths: Sequence[str]) -> None:
@@ -127,6 +145,8 @@ class AsyncBlobs(Protocol):
     async def read(self, uri: str) -> bytes | None: ...
     async def create(self, uri: str, data: bytes) -> bytes | None: ...
     async def names(self, folder: str) -> list[str]: ...
+    async def sizes(self, folder: str) -> dict[str, int]: ...
+    async def remove(self, folder: str) -> None: ...
 
 
 class ThreadedBlobs:
@@ -142,6 +162,12 @@ class ThreadedBlobs:
     async def names(self, folder: str) -> list[str]:
         return await asyncio.to_thread(self._blobs.names, folder)
 
+    async def sizes(self, folder: str) -> dict[str, int]:
+        return await asyncio.to_thread(self._blobs.sizes, folder)
+
+    async def remove(self, folder: str) -> None:
+        await asyncio.to_thread(self._blobs.remove, folder)
+
 
 @dataclass
 class RetryingBlobs:
@@ -156,3 +182,9 @@ class RetryingBlobs:
 
     async def names(self, folder: str) -> list[str]:
         return await self.retrying()(self.blobs.names, folder)
+
+    async def sizes(self, folder: str) -> dict[str, int]:
+        return await self.retrying()(self.blobs.sizes, folder)
+
+    async def remove(self, folder: str) -> None:
+        await self.blobs.remove(folder)

@@ -27,6 +27,18 @@ async def first(*awaitables: Awaitable) -> Any:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
+async def readable(fd: int, timeout: float | None) -> None:
+    loop, woken = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(fd, woken.set)
+    timer = None if timeout is None else loop.call_later(timeout, woken.set)
+    try:
+        await woken.wait()
+    finally:
+        loop.remove_reader(fd)
+        if timer:
+            timer.cancel()
+
+
 class Changes:
     """Wakes the coroutines of a process that wait for a condition."""
 

@@ -1,25 +1,44 @@
-"""Downloads that the ranks of a node share."""
+"""Work that the ranks of a node share."""
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import hashlib
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 
-def once(marks: Path, key: str, action: Callable[[], object], still_there: Callable[[], bool]) -> None:
+@contextlib.contextmanager
+def locked(path: Path | str, kind: int = fcntl.LOCK_EX) -> Iterator[None]:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(fd, kind)
+        yield
+    finally:
+        # Closing would not do: a DataLoader worker forked meanwhile holds the same lock.
+        fcntl.flock(fd, fcntl.LOCK_UN)
+        os.close(fd)
+
+
+def mark_of(marks: Path, key: str) -> Path:
+    return marks / hashlib.sha256(key.encode(errors="surrogateescape")).hexdigest()
+
+
+def is_first(marks: Path, key: str) -> bool:
+    """True for one of the processes that ask."""
+    with contextlib.suppress(FileExistsError):
+        mark_of(marks, key).touch(exist_ok=False)
+        return True
+    return False
+
+
+def once(marks: Path, key: str, action: Callable[[], object], still_there: Callable[[], object]) -> None:
     """Runs `action` unless a process of this node has finished it. A process that dies half way has not."""
-    name = hashlib.sha256(key.encode(errors="surrogateescape")).hexdigest()
-    with open(marks / name, "a+") as mark:
-        fcntl.flock(mark, fcntl.LOCK_EX)
-        try:
-            mark.seek(0)
-            if not (mark.read() and still_there()):
-                mark.truncate(0)
-                action()
-                mark.write("done")
-                mark.flush()
-        finally:
-            # Closing would not do: a DataLoader worker forked meanwhile holds the same lock.
-            fcntl.flock(mark, fcntl.LOCK_UN)
+    (mark := mark_of(marks, key)).touch()
+    with locked(mark):
+        if not (mark.read_text() and still_there()):
+            mark.write_text("")
+            action()
+            mark.write_text("done")

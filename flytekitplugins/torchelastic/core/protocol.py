@@ -7,7 +7,7 @@ import json
 from dataclasses import dataclass, field
 from enum import Enum
 
-from .records import Activity, Failure, NodeInfo, Record, Report, StackDump
+from .records import Activity, Failure, NodeInfo, Part, Record, Report, StackDump, Stored
 
 
 class StopReason(str, Enum):
@@ -85,7 +85,8 @@ class StartRound(Message):
     round_id: str
     store_port: int
     index: str = ""
-    """The checkpoint's index, where it is small, to spare each worker a request."""
+    """That of `current_context().checkpoint`, where it is small, to spare each worker a request."""
+    checkpoints: list[Stored] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -122,3 +123,44 @@ class DumpStacks(Message):
 @dataclass(frozen=True)
 class Stacks(Message):
     dumps: list[StackDump]
+
+
+@dataclass(frozen=True)
+class Copied(Message):
+    """All of a node's ranks have made the round's save of this number, and the node holds these files of it."""
+
+    number: int
+    parts: list[Part]
+    files: dict[str, int]
+
+
+@dataclass(frozen=True)
+class NoMoreSaves(Message):
+    """No save after the first `count` can become whole. An agent says so, and the controller passes it on to all."""
+
+    count: int
+    reason: str
+    is_misuse: bool = False
+
+
+@dataclass(frozen=True)
+class Upload(Message):
+    number: int
+    uri: str
+    files: list[str]
+
+
+@dataclass(frozen=True)
+class Uploaded(Message):
+    number: int
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Settled(Message):
+    """The save is the last of `checkpoints`, unless there is an error."""
+
+    number: int
+    checkpoints: list[Stored]
+    error: str = ""
+    is_misuse: bool = False

@@ -155,6 +155,30 @@ class Report(Record):
 
 
 @dataclass(frozen=True)
+class Part(Record):
+    """One rank's call of `save_checkpoint`."""
+
+    rank: int
+    step: int
+    tag: str | None = None
+    manifest: str = ""
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Stored(Record):
+    """A checkpoint that is whole in the blob store."""
+
+    id: str
+    step: int
+    tag: str | None
+    uri: str
+    size: int
+    ranks: int
+    time: float
+
+
+@dataclass(frozen=True)
 class Round(Record):
     number: int
     nodes: int
@@ -178,6 +202,8 @@ class History(Record):
     restarts: int = 0
     startup_failure: Failure | None = None
     """What kept the next round from starting."""
+    checkpoints: list[Stored] = field(default_factory=list)
+    """For display, the newest last. The catalog decides."""
 
     @property
     def last_round(self) -> int:

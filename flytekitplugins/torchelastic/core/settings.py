@@ -30,6 +30,7 @@ class Settings:
     keep_alive_interval: float
     keep_alive_max_attempt: int
     hang_timeout: float | None = None
+    keep_checkpoints: int = 2
     grace: float = 30
     shares_store: bool = True
     """Whether the controller serves the workers' store. Otherwise rank 0 does."""

@@ -30,6 +30,8 @@ def message(history: History, max_restarts: int) -> str:
     ending += cause.hints
     if not history.startup_failure and (earlier or cause.kind in (Kind.NODE_LOST, Kind.PREEMPTED)):
         ending.append(f"No restarts are left (max_restarts={max_restarts}).")
+    for newest in history.checkpoints[-1:]:
+        ending.append(f"The newest checkpoint, of step {newest.step}, is at {newest.uri}")
     if earlier:
         ending += ["Earlier:", *text.clip([f"  {headline(each)}" for each in earlier], _MOST_EARLIER_ROUNDS, head=2)]
     lines = [first, *text.clip(body, _MOST_LINES - len(ending) - 1), *ending]

@@ -11,6 +11,8 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 from ..spec.pod import SHM_PATH
 
 CGROUPS = Path("/sys/fs/cgroup")
@@ -61,6 +63,14 @@ def _read(controller: str, v1_file: str, v2_file: str | None) -> list[str]:
 def memory_limit() -> int | None:
     limits = [int(text) for text in _read("memory", "memory.limit_in_bytes", "memory.max") if text.strip().isdigit()]
     return min((limit for limit in limits if limit < _NO_LIMIT), default=None)
+
+
+def free_memory() -> int:
+    """Page cache counts as free, since the kernel takes it back before it kills."""
+    available, limit = psutil.virtual_memory().available, memory_limit()
+    statistics = next(iter(_read("memory", "memory.stat", "memory.stat")), "")
+    used = sum(map(int, re.findall(r"^(?:anon|shmem|rss) (\d+)", statistics, re.M)))
+    return available if limit is None else min(available, limit - used)
 
 
 def oom_kills() -> int | None:

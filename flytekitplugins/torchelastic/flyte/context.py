@@ -84,7 +84,7 @@ class TaskContext:
                 found.append(SecretsManager().get(secret.group, secret.key, secret.group_version))
         return found
 
-    def enter(self, round_id: str, index: str, rank: int, round_folder: Path) -> None:
+    def enter(self, round_id: str, index: str, rank: int, round_folder: Path) -> Blobs:
         """Makes this the current context, for the rest of the process."""
         logger.setLevel(self.log_level)
         sandbox = round_folder / f"rank-{rank}"
@@ -117,6 +117,7 @@ class TaskContext:
         # The first call in a thread makes the stack that the second pushes onto.
         FlyteContextManager.current_context()
         self._entered = FlyteContextManager.push_context(context)
+        return checkpoints.blobs
 
     def decks(self) -> list[Any]:
         return self._entered.user_space_params.decks

@@ -14,6 +14,7 @@ from typing import Any
 from flytekit import FlyteContext
 
 from ..agent.agent import Agent, Launcher
+from ..checkpoint import attempts
 from ..checkpoint.legacy.manager import CheckpointManager
 from ..controller.services import Services
 from ..controller.state import State
@@ -26,7 +27,7 @@ from ..core.settings import Settings
 from ..core.text import redact
 from ..node import Leaving, Node
 from . import _flytekit
-from .settings import own_hosts
+from .settings import in_pod, own_hosts
 
 # flytekit turns any `Exception` into an error file and exit code 0. Only `SystemExit` gets past it.
 TERMINATED = 128 + signal.SIGTERM
@@ -34,6 +35,12 @@ TERMINATED = 128 + signal.SIGTERM
 
 def checkpoint_prefix(ctx: FlyteContext, otherwise: object) -> str:
     return _flytekit.checkpoint_paths(ctx.user_space_params)[0] or f"{otherwise}/_elastic/checkpoints"
+
+
+def link_attempts(ctx: FlyteContext, checkpoints: str) -> list[str]:
+    params = ctx.user_space_params
+    outputs = params.output_metadata_prefix if in_pod(ctx) else None
+    return attempts.link(Blobs(ctx.file_access), checkpoints, _flytekit.checkpoint_paths(params)[1], outputs)
 
 
 class Job:
@@ -47,15 +54,15 @@ class Job:
     ) -> None:
         blobs, params, is_alone = Blobs(ctx.file_access), ctx.user_space_params, settings.endpoint is None
         outputs = params.output_metadata_prefix if settings.in_pod else None
-        previous = _flytekit.checkpoint_paths(params)[1]
         self._is_alone, self._shutdown, self._interrupted = is_alone, Shutdown(), False
         self._node = Node(
             settings,
             [Agent(uuid.uuid4().hex, node, launcher, settings, time, self._shutdown) for node, launcher in nodes],
             own_hosts(settings),
-            None if is_alone else ThreadedBlobs(blobs),
+            ThreadedBlobs(blobs),
             outputs or "",
-            lambda: Services(CheckpointManager(blobs, checkpoints, previous, outputs), settings),
+            checkpoints,
+            lambda: Services(CheckpointManager(blobs, checkpoints), lambda: link_attempts(ctx, checkpoints), settings),
             Tcp(is_alone),
             time,
             self._shutdown,

@@ -29,7 +29,7 @@ from ..core.settings import Settings
 from ..diagnosis import failure
 from ..errors import ElasticError, JoinTimeoutError, RetryableError, WorkerError, WorkerLostError
 from . import _flytekit
-from .job import TERMINATED, Job, checkpoint_prefix
+from .job import TERMINATED, Job, checkpoint_prefix, link_attempts
 from .restarts import StartMark
 from .settings import in_pod, make_settings, node_name
 
@@ -64,6 +64,11 @@ class ResultGuard:
         self._restarts = self._mark.restarts if self._mark else 0
         self._crash_loop = failure_policy.crash_loop(self._name, self._restarts, self._settings)
         _flytekit.wait_out_outages(ctx.file_access, self._settings.join_timeout)
+        self._checkpoints = checkpoint_prefix(ctx, ctx.user_space_params.output_metadata_prefix)
+        if _flytekit.checkpoint_paths(ctx.user_space_params)[1]:
+            # Before the user's import, which may end the attempt. The controller tries again.
+            with contextlib.suppress(Exception):
+                link_attempts(ctx, self._checkpoints)
 
     @classmethod
     def of(cls, ctx: FlyteContext, config: Elastic) -> ResultGuard | None:
@@ -117,8 +122,7 @@ class ResultGuard:
 
     def join(self, settings: Settings, nodes: Sequence[tuple[NodeInfo, Launcher | Failure]]) -> Job:
         """The node lives until the process exits, so its controller answers while flytekit converts the outputs."""
-        checkpoints = checkpoint_prefix(self._ctx, self._ctx.user_space_params.output_metadata_prefix)
-        self._job = Job(self._ctx, settings, nodes, checkpoints, self._restarts)
+        self._job = Job(self._ctx, settings, nodes, self._checkpoints, self._restarts)
         atexit.register(self._close, self._job)
         return self._job
 

@@ -19,17 +19,21 @@ from fsspec.utils import get_protocol
 from ..agent import preflight
 from ..agent.fork_server import ForkServer
 from ..agent.launcher import ProcessLauncher
+from ..agent.uploader import Uploader
+from ..checkpoint.copies import Copies, memory_folder
 from ..config import Elastic
 from ..controller.state import State
+from ..core.blobs import Blobs
 from ..core.log import log
 from ..core.records import Check, Failure, Kind, NodeInfo
 from ..core.settings import Settings, replaces_pods
 from ..diagnosis import gpus, machine
 from ..diagnosis.hints import Advisor
 from ..errors import ElasticError, RetryableError
-from ..spec import values
+from ..spec import pod, values
 from ..worker import serialization
-from ..worker.main import Invocation, Setup
+from ..worker.assignment import Setup
+from ..worker.main import Invocation
 from . import _flytekit, deck
 from .context import TaskContext
 from .definition import Definition
@@ -144,14 +148,19 @@ def _launchers(
             # As in a pod of its own.
             context = dataclasses.replace(context, working_directory=tempfile.mkdtemp(dir=folder))
         timeout = cast("float | None", config.collective_timeout)
-        setup = Setup(context, call_file, script, list(sys.argv), timeout, task.has_outputs, not is_alone)
+        volume = config.dshm_mount_path if settings.in_pod else pod.SHM_PATH
+        copies = Copies(stack.enter_context(memory_folder(volume)), folder / f"copies-{index}", machine.free_memory)
+        stack.callback(shutil.rmtree, copies.disk, ignore_errors=True)
+        setup = Setup(context, call_file, script, list(sys.argv), timeout, task.has_outputs, not is_alone, copies)
         # The stock plugin's default was 5 s, which configs that were copied from it would only wait out.
         interval, run_id = min(cast(float, config.monitor_interval), 1.0), context.execution_id.name or "local"
         files, advisor = (
             folder / f"node-{index}",
             Advisor(config, task.termination_log if settings.in_pod and is_alone else None),
         )
-        launchers.append(ProcessLauncher(node, server, setup, files, advisor, run_id, settings, interval))
+        blobs = Blobs(FlyteContextManager.current_context().file_access)
+        uploader = stack.enter_context(contextlib.closing(Uploader(copies, blobs, settings.join_timeout, files)))
+        launchers.append(ProcessLauncher(node, server, setup, files, advisor, run_id, settings, interval, uploader))
     return launchers
 
 

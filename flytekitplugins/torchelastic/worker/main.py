@@ -13,8 +13,7 @@ import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn
 
 from flytekit.extend import IgnoreOutputs
 from flytekit.interfaces.random import random as flyte_random
@@ -24,20 +23,12 @@ from ..core.records import Failure, Kind, Record
 from ..core.text import redact
 from ..diagnosis import exceptions
 from ..errors import ConfigWarning
-from . import ending, serialization, signals, stopping, store, variables
+from . import ending, saving, serialization, signals, stopping, store, variables
+from .assignment import Assignment, Setup
 from .probe import Probe
 
 # Frameworks use SIGUSR1 and SIGUSR2.
 STACK_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGPROF
-
-
-class Context(Protocol):
-    """What the user's function sees of Flyte."""
-
-    def enter(self, round_id: str, index: str, rank: int, round_folder: Path) -> None: ...
-    def secret_values(self) -> list[str]: ...
-    def decks(self) -> list[Any]: ...
-    def output_metadata(self, output: Any) -> Any: ...
 
 
 class Invocation(NamedTuple):
@@ -52,54 +43,12 @@ class Outcome(Record):
     """The counts at the process's end."""
 
 
-@dataclass
-class Setup:
-    """What is the same for all of a node's workers in all rounds."""
-
-    context: Context
-    call_file: Path
-    script: str | None
-    argv: list[str]
-    collective_timeout: float | None
-    has_outputs: bool
-    spans_machines: bool
-
-
-@dataclass
-class Assignment:
-    setup: Setup
-    rank: int
-    round_id: str
-    index: str
-    folder: Path
-    environment: dict[str, str]
-
-    @property
-    def is_first_round(self) -> bool:
-        return self.environment["TORCHELASTIC_RESTART_COUNT"] == "0"
-
-    def file(self, kind: str) -> Path:
-        return self.folder / f"{self.rank}.{kind}"
-
-    def write(self, kind: str, record: Record) -> None:
-        draft = self.file(f"{kind}.draft")
-        # In place, since the agent has set room aside for the outcome, and the folder may be full by now.
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT), "w") as file:
-            file.write(record.to_json())
-            file.truncate()
-        draft.replace(self.file(kind))
-
-    @staticmethod
-    def load(path: str) -> Assignment:
-        return serialization.load(Path(path))
-
-
 def main(
     assignment_file: str, inherited: Invocation | None = None, readers: variables.Readers | None = None
 ) -> NoReturn:
     job, pid = Assignment.load(assignment_file), os.getpid()
     _prepare_process(job, inherited is not None)
-    job.setup.context.enter(job.round_id, job.index, job.rank, job.folder)
+    saver = saving.enter(job, job.setup.context.enter(job.round_id, job.index, job.rank, job.folder))
     probe = Probe(lambda sample: job.write("sample", sample), speaks=job.rank == 0 and job.is_first_round)
     try:
         probe.start()
@@ -115,6 +64,8 @@ def main(
             ending.end_copy(None)
         job.file("returned").touch()
         ending.clean_up(joins_threads=True)
+        if not job.file("stopped").exists():
+            saver.finish()
         ending.await_writers(outputs)
         _torch.synchronize_gpus()
         job.write("outcome", Outcome(None, probe.stop()))

@@ -2,79 +2,132 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import hashlib
 import io
 import os
+import re
 import shutil
 import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar, cast
 
 from flytekit.core.checkpointer import Checkpoint, SyncCheckpoint
 from flytekit.exceptions.user import FlyteRecoverableException
 
-from ...core.once import once
-from .index import FOLDER, Index, Journal, Save, family_of, slot_of, sources
+from ...core import text
+from ...core.log import log
+from ...core.once import is_first, locked, once
+from . import selection
+from .index import FOLDER, Index, Journal, Save, slot_of, sources
 from .store import CheckpointStore
 
 _BYTES_FILE = SyncCheckpoint.TMP_DST_PATH
+# A rank keeps as many of its last saves. Of shards more, since the others may be that far behind.
+_VERSIONS, _SHARD_VERSIONS = 2, 8
 _T = TypeVar("_T")
+_thread_locks: dict[int, Any] = {}
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
 class ElasticCheckpoint(Checkpoint):
-    """Until a rank saves, it sees the checkpoint as of the round's start, so that all ranks resume from one."""
+    """Until a rank saves, it sees the checkpoint as of the round's start, so that all ranks resume from one.
+
+    The rank's journal is in a file, which the handle's copies in other threads and processes share.
+    """
 
     def __init__(
         self, store: CheckpointStore, round_id: str, rank: int, shared: Path, index: Index | None = None
     ) -> None:
         self._store, self._round_id, self._rank, self._shared = store, round_id, rank, shared
-        self._index, self._journal = index, Journal()
-        self._saving = threading.RLock()
+        self._index, self._file = index, shared / f"{rank}.journal"
 
-    def _sources(self) -> dict[str, str]:
-        if any(self._journal.slots.values()):
-            return sources(self._store.saves() or [])
-        index = self._index or self._store.index()
-        return sources(index.saves if index else [])
+    def _start(self) -> Index:
+        self._index = self._index or self._store.index()
+        return self._index or Index("", 0)
+
+    def _journal(self) -> Journal:
+        return Journal.from_json(self._file.read_text()) if self._file.exists() else Journal()
+
+    def _say(self, topic: str, message: str) -> None:
+        if is_first(self._shared, f"said {topic}"):
+            log.warning("current_context().checkpoint: %s save_checkpoint has no such doubt.", message)
+
+    def _saves(self) -> list[Save]:
+        if self._journal().saves:
+            return self._store.saves() or []
+        if self._start().ranks > 1 and (others := set(self._store.ranks_with_journals(self._round_id)) - {self._rank}):
+            self._say(
+                "older",
+                f"rank {self._rank} has saved nothing in this round, and may be resuming, so it gets the checkpoint "
+                f"that the round began with, not what {text.ranks(others)} saved since.",
+            )
+        return self._start().saves
 
     def prev_exists(self) -> bool:
-        return bool(self._sources())
+        return bool(self._saves())
 
     def restore(self, path: Path | str | None = None) -> Path | None:
         if path is not None and Path(path).is_file():
             raise ValueError(f"A checkpoint is restored into a folder, and {path} is a file.")
-        return self._fetch(lambda files: self._download(files, path))
+        return self._fetch(lambda saves: self._download(saves, path))
 
-    def _fetch(self, get: Callable[[dict[str, str]], _T]) -> _T | None:
-        files = self._sources()
-        while files:
+    def _fetch(self, get: Callable[[list[Save]], _T]) -> _T | None:
+        saves = self._saves()
+        while saves:
             try:
-                return get(files)
+                return get(saves)
             except FileNotFoundError:
                 # Another rank may have saved twice meanwhile.
-                files, missing = self._sources(), files
-                if files == missing:
+                saves, missing = self._saves(), saves
+                if saves == missing:
                     raise
         return None
 
-    def _download(self, files: dict[str, str], path: Path | str | None) -> Path:
-        identity = hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:16]
-        folder = self._shared / f"checkpoint-{identity}" if path is None else Path(path)
+    def _download(self, saves: list[Save], path: Path | str | None) -> Path:
+        files = sources(saves)
+        identity = _digest(sorted(files.items()))
+        folder = self._own_folder(identity) if path is None else Path(path)
         paths = [os.path.abspath(folder / name) for name in files]
-        once(
-            self._shared,
-            f"{identity} {folder.absolute()}",
-            lambda: self._store.blobs.download(list(files.values()), paths),
-            still_there=lambda: all(map(os.path.exists, paths)),
-        )
+        # Each file has the time of its save, so one that has another was changed.
+        times = {name: int(save.time * 1e6) * 1000 for save in saves for name in save.files}.values()
+
+        def download() -> None:
+            self._store.blobs.download(list(files.values()), paths)
+            for each, moment in zip(paths, times, strict=True):
+                os.utime(each, ns=(moment, moment))
+
+        def is_unchanged() -> bool:
+            pairs = zip(paths, times, strict=True)
+            return all(os.path.exists(each) and os.stat(each).st_mtime_ns == moment for each, moment in pairs)
+
+        once(self._shared, f"{identity} {folder.absolute()}", download, is_unchanged)
         return folder
 
+    def _own_folder(self, identity: str) -> Path:
+        """Of the folders that a rank was given, the first stays, and the last two."""
+        with locked(self._shared):
+            record = self._shared / f"{self._rank}.restored"
+            given = record.read_text().split() if record.exists() else []
+            record.write_text(
+                " ".join(dict.fromkeys([*given[:1], *[*dict.fromkeys([*given, identity])][-2:], identity]))
+            )
+            needed = {name for each in self._shared.glob("*.restored") for name in each.read_text().split()}
+            for name in set(given) - needed:
+                shutil.rmtree(self._shared / f"restored-{name}", ignore_errors=True)
+        return self._shared / f"restored-{identity}"
+
     def read(self) -> bytes | None:
-        return self._fetch(self._read)
+        return self._fetch(lambda saves: self._read(sources(saves)))
 
     def _read(self, files: dict[str, str]) -> bytes:
         if len(files) > 1 and _BYTES_FILE not in files:
@@ -98,32 +151,84 @@ class ElasticCheckpoint(Checkpoint):
                 f"save() takes a path or a binary reader, not {type(cp).__name__}. For bytes, use write()."
             )
         elif os.path.isdir(cp):
-            paths = [Path(folder, name) for folder, _, names in os.walk(Path(cp), followlinks=True) for name in names]
-            self._commit(FOLDER, {path.relative_to(cp).as_posix(): str(path) for path in paths})
+            found = [Path(folder, name) for folder, _, names in os.walk(Path(cp), followlinks=True) for name in names]
+            paths = {path.relative_to(cp).as_posix(): str(path) for path in found}
+            if paths:
+                self._commit(FOLDER + _digest(slot_of(os.path.abspath(cp))), paths)
+            else:
+                self._say("empty", f"{cp} is empty, so it replaces nothing.")
         else:
             name = os.path.basename(cp)
             self._commit(slot_of(name), {name: os.fspath(cp)})
 
+    @contextlib.contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        """Both locks let a signal handler in, whose save would otherwise wait for the one that it has interrupted."""
+        with _thread_locks.setdefault(os.getpid(), threading.RLock()), open(f"{self._file}.lock", "a") as lock:
+            fcntl.lockf(lock, fcntl.LOCK_EX)
+            yield
+
+    def _publish(self, journal: Journal) -> None:
+        (draft := self._file.with_suffix(f".{uuid.uuid4().hex}")).write_text(journal.to_json())
+        draft.replace(self._file)
+        self._store.write_journal(self._round_id, self._rank, journal)
+        while journal != (journal := self._journal()):
+            self._store.write_journal(self._round_id, self._rank, journal)
+
     def _commit(self, slot: str, paths: dict[str, str]) -> None:
-        store, slots = self._store, self._journal.slots
-        real_paths = [os.path.realpath(path, strict=True) for path in paths.values()]
+        store, real_paths = self._store, [os.path.realpath(path, strict=True) for path in paths.values()]
         root = store.data_folder(self._round_id, uuid.uuid4().hex)
-        with self._saving:
-            is_first, earlier = slot not in slots, slots.setdefault(slot, [])
-            if is_first:
-                store.write_journal(self._round_id, self._rank, self._journal)
-            store.blobs.upload([f"{root}/{name}" for name in paths], real_paths)
-            if slots[slot] is not earlier:
-                # A signal handler has saved something newer meanwhile.
-                store.blobs.remove(root)
-                return
-            counts = (save.count for other in slots if family_of(other) == family_of(slot) for save in slots[other])
-            slots[slot] = [
-                *earlier[-1:],
-                Save(self._rank, slot, root, list(paths), max(counts, default=0) + 1, time.time()),
-            ]
-            store.write_journal(self._round_id, self._rank, self._journal)
+        save = Save(self._rank, slot, root, list(paths), 0, time.time(), self._start().ranks)
+        own = selection.slots(save)
+        with self._exclusive():
+            journal = self._journal()
+            known = {each.root for each in journal.saves}
+            if unknown := sorted(own - set(journal.begun)):
+                self._publish(replace(journal, begun=journal.begun + unknown))
+        store.blobs.upload([f"{root}/{name}" for name in paths], real_paths)
+        with self._exclusive():
+            journal = self._journal()
+            same = [each for each in journal.saves if each.slot == slot or own & selection.slots(each)]
+            save.count = max((each.count for each in same), default=0) + 1
+            # A save that began later, as a signal handler's does, is the newer one though it ended first.
+            newer = [each for each in same if each.root not in known and each.time > save.time]
+            saves = [*(each for each in journal.saves if each not in newer), save, *newer]
+            self._explain(save, journal.saves)
+            self._publish(journal := replace(journal, saves=saves))
+            outdated = self._outdated(journal)
             if not store.is_current(self._round_id):
                 raise FlyteRecoverableException("The job has gone on without this worker, so its save does not count.")
-            for replaced in earlier[:-1]:
-                store.blobs.remove(replaced.root)
+            if outdated:
+                journal = self._journal()
+                self._publish(replace(journal, saves=[each for each in journal.saves if each.root not in outdated]))
+        for each in outdated:
+            store.blobs.remove(each)
+
+    def _outdated(self, journal: Journal) -> set[str]:
+        index = self._start()
+
+        def beyond(versions: int) -> set[str]:
+            return {each.root for each in journal.saves} - {
+                each.root for each in selection.overlay(journal.saves, versions)
+            }
+
+        outdated = beyond(_VERSIONS)
+        if not outdated or index.ranks == 1:
+            return outdated
+        journals = self._store.journals(index) | {self._rank: journal}
+        if selection.shard_sets(index, journals):
+            return beyond(_SHARD_VERSIONS) - {each.root for each in selection.newest(index, journals).saves}
+        # A rank that has yet to begin may show that these are shards.
+        may_be_shards = any(re.search(r"\d", slot) for slot in journal.begun) and len(journals) < index.ranks
+        return outdated - {each.root for each in journal.saves if each.count == 1 and may_be_shards}
+
+    def _explain(self, save: Save, earlier: list[Save]) -> None:
+        before = selection.overlay([each for each in self._start().saves if each.rank == self._rank] + earlier)
+        after = selection.overlay([*before, save])
+        if gone := sorted(sources(before).keys() - sources(after).keys()):
+            self._say("replaced", f"{text.listing(save.files, 3)} is taken to replace {text.listing(gone, 3)}.")
+        others = sources(each for each in after[:-1] if each.slot.startswith(FOLDER))
+        if others and save.slot.startswith(FOLDER):
+            self._say(
+                "kept", f"{text.listing(sorted(others), 3)} came from another folder, and is kept beside this one."
+            )

@@ -1,15 +1,15 @@
-"""Which of the saves that ranks have made are the checkpoint. Pure."""
+"""The records of what ranks have saved, and what their files' names say."""
 
 from __future__ import annotations
 
+import functools
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ...core.records import Record
+from ..catalog import FORMAT
 
-FORMAT = 1
 FOLDER = "/"
 NO_RANK = -1
 _SERIES = re.compile(r"(step|epoch|iter|iteration|ckpt|checkpoint)[-_=.]?\d+(?!\d|[-_]of[-_]\d)", re.IGNORECASE)
@@ -17,15 +17,18 @@ _SERIES = re.compile(r"(step|epoch|iter|iteration|ckpt|checkpoint)[-_=.]?\d+(?!\
 
 @dataclass
 class Save(Record):
-    """One finished call of `save`. A rank's next save to the same slot replaces it."""
+    """One finished call of `save`."""
 
     rank: int
     slot: str
+    """For a folder, "/" and then what tells it from the rank's other folders."""
     root: str
     files: list[str]
     count: int = 0
-    """How many saves its rank had made to the slot's family in the round, this one included."""
+    """How often its rank had saved these files in the round. 0 for what is left of a set that was not finished."""
     time: float = 0.0
+    ranks: int = 0
+    """The world size."""
 
 
 @dataclass
@@ -40,11 +43,14 @@ class Index(Record):
 
 @dataclass
 class Journal(Record):
-    """A rank's last two saves to each slot in one round. An empty list is a first save under way."""
+    """What a rank has saved in one round, and still needs."""
 
-    slots: dict[str, list[Save]] = field(default_factory=dict)
+    saves: list[Save] = field(default_factory=list)
+    begun: list[str] = field(default_factory=list)
+    """The slots of all files that it has begun to save."""
 
 
+@functools.lru_cache(2**16)
 def slot_of(file_name: str) -> str:
     """`step-100.pt` and `step-200.pt` are one slot; `model.pt` and `optimizer.pt` are two."""
     slot, is_series = _SERIES.subn(r"\1/", file_name)
@@ -55,47 +61,6 @@ def slot_of(file_name: str) -> str:
 def family_of(slot: str) -> str:
     """What the shards `rank0.pt` and `rank1.pt` have in common."""
     return re.sub(r"\d+", "", slot)
-
-
-def newest(index: Index, journals: Mapping[int, Journal]) -> list[Save]:
-    """The index with the round's saves laid over it."""
-    slots = [(rank, slot, saves) for rank, journal in journals.items() for slot, saves in journal.slots.items()]
-    limits = _limits(index, slots)
-    reached = ([save for save in saves if save.count <= limits[family_of(slot)]] for _, slot, saves in slots)
-    fresh = sorted((saves[-1] for saves in reached if saves), key=lambda save: (save.time, -save.rank))
-    kept = [save for save in index.saves if not any(_replaces(new, save, index.ranks) for new in fresh)]
-    return _visible(kept + fresh)
-
-
-def _limits(index: Index, slots: list[tuple[int, str, list[Save]]]) -> dict[str, int]:
-    """The last count of each family, or the one before where ranks save shards in step and some fell short."""
-    counts: dict[str, dict[int, int]] = defaultdict(dict)
-    names: dict[str, set[str]] = defaultdict(set)
-    earlier = [(save.rank, save.slot, list[Save]()) for save in index.saves if 0 <= save.rank < index.ranks]
-    for rank, slot, saves in earlier + slots:
-        family = family_of(slot)
-        counts[family][rank] = max([counts[family].get(rank, 0), *(save.count for save in saves)])
-        names[family].add(slot)
-    last = {family: max(ranks.values()) for family, ranks in counts.items()}
-    # Ranks that save under one plain file name save copies, any of which is whole.
-    sharded = [family for family in counts if len(names[family]) > 1 or "/" in family]
-    unfinished = {last[family] for family in sharded if min(counts[family].values()) == last[family] - 1}
-    # What was saved as often as an unfinished set, such as rank 0's model beside the shards, belongs to it.
-    return {family: count - (count in unfinished) for family, count in last.items()}
-
-
-def _replaces(new: Save, old: Save, ranks: int) -> bool:
-    if old.rank == NO_RANK:
-        return new.slot in (old.slot, FOLDER)
-    if old.rank >= ranks:
-        # The job has shrunk, and this rank will not save again.
-        return family_of(new.slot) == family_of(old.slot)
-    return (new.rank, new.slot) == (old.rank, old.slot)
-
-
-def _visible(saves: list[Save]) -> list[Save]:
-    owners = {name: position for position, save in enumerate(saves) for name in save.files}
-    return [saves[position] for position in sorted(set(owners.values()))]
 
 
 def sources(saves: Iterable[Save]) -> dict[str, str]:

@@ -2,61 +2,40 @@
 
 from __future__ import annotations
 
-import os
 import uuid
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from ...core import text
 from ...core.blobs import Blobs
 from ...core.log import log
 from ...core.retry import is_refusal
-from .index import Index, Save
-from .store import CheckpointStore
-
-_ADOPTED = "adopted"
+from ..catalog import FORMAT
+from . import selection
+from .index import Index
+from .store import CheckpointStore, first_saves
 
 
 class CheckpointManager:
-    def __init__(self, blobs: Blobs, prefix: str, previous: str | None, output_prefix: str | None) -> None:
-        self._blobs, self._prefix, self._previous = blobs, prefix, previous
-        self._store = CheckpointStore(blobs, prefix)
+    def __init__(self, blobs: Blobs, prefix: str) -> None:
+        self._blobs, self._prefix, self._store = blobs, prefix, CheckpointStore(blobs, prefix)
         self._index: Index | None = None
-        self._has_left_note = False
         self._sweeper = ThreadPoolExecutor(1, "elastic-sweep")
-        # Flyte's output prefixes end in the attempt's number, so an attempt can leave a note for later ones.
-        node_prefix, _, attempt = (output_prefix or "").rstrip("/").rpartition("/")
-        numbered = attempt.isdigit() and attempt == os.environ.get("FLYTE_ATTEMPT_NUMBER")
-        numbers = range(int(attempt), -1, -1) if numbered else ()
-        self._notes = [f"{node_prefix}/{number}/_elastic/checkpoint" for number in numbers]
 
-    def _inherited(self) -> list[Save]:
-        """The last attempt's checkpoint is taken over by reference, so that it survives if this one never saves."""
-        if not self._previous:
-            return []
-        saves = CheckpointStore(self._blobs, self._previous).saves()
-        if saves is None:
-            # The attempt before this one never got to run.
-            earlier = next(filter(None, map(self._blobs.read, self._notes[1:])), None)
-            saves = CheckpointStore(self._blobs, earlier.decode()).saves() if earlier else None
-        return saves or []
-
-    def adopt(self) -> None:
-        """At once, so that the checkpoint is passed on even if this attempt never gets to a round."""
-        if self._previous and self._store.index() is None:
-            self._store.create_index(Index(_ADOPTED, 0, self._inherited()))
-            self._leave_note()
-
-    def _leave_note(self) -> None:
-        if self._notes and not self._has_left_note:
-            self._blobs.create(self._notes[0], self._prefix.encode())
-            self._has_left_note = True
-
-    def next_index(self, ranks: int) -> Index:
+    def next_index(self, ranks: int, earlier: Sequence[str] = ()) -> Index:
         """The checkpoint that a round would start from, and a new id under which its workers would save."""
         self._index = self._index or self._store.index()
-        saves = self._store.saves(self._index) or []
-        if not (self._index or saves) or (self._index and self._index.round == _ADOPTED and saves == self._index.saves):
-            # The last attempt may have gone on saving since.
-            saves = self._inherited() or saves
+        if self._index and self._index.format == FORMAT:
+            saves, dropped = selection.newest(self._index, self._store.journals(self._index))
+            if dropped:
+                log.warning(
+                    "The last save of %s is dropped, as part of a set of shards that other ranks did not finish. "
+                    "save_checkpoint knows which saves belong together.",
+                    text.listing(dropped, 3),
+                )
+        else:
+            # An earlier attempt's files are taken over by reference, so that they survive if this one never saves.
+            saves = first_saves(self._blobs, [self._prefix, *earlier])
         return Index(uuid.uuid4().hex[:12], ranks, saves)
 
     def begin_round(self, index: Index) -> Index:
@@ -68,7 +47,6 @@ class CheckpointManager:
             if not (before and is_refusal(error) and index.saves == before.saves):
                 raise
             index = before
-        self._leave_note()
         self._index = index
         self._sweeper.submit(self._sweep, index)
         return index

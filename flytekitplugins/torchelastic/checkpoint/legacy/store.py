@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from ...core.blobs import Blobs
-from .index import FORMAT, NO_RANK, Index, Journal, Save, newest, slot_of
+from ..attempts import adoption_mark
+from ..catalog import check_format
+from . import format1, selection
+from .index import NO_RANK, Index, Journal, Save, slot_of
 
 _OURS = "_elastic"
 _READERS = 16
@@ -23,11 +28,7 @@ class CheckpointStore:
         if text is None:
             return None
         fields = json.loads(text)
-        if fields["format"] > FORMAT:
-            raise ValueError(
-                f"The checkpoint at {self._prefix} has format {fields['format']}, and this version of "
-                f"flytekitplugins-torchelastic reads up to {FORMAT}. Upgrade it."
-            )
+        check_format(fields["format"], self._prefix)
         return Index.from_dict(fields)
 
     def data_folder(self, round_id: str, name: str) -> str:
@@ -41,24 +42,29 @@ class CheckpointStore:
         index = index or self.index()
         if index is None:
             # flytekit's own layout: the files themselves.
-            names = [name for name in self.blobs.files(self._prefix) if not name.startswith(f"{_OURS}/")]
+            names = [name for name in self.blobs.sizes(self._prefix) if not name.startswith(f"{_OURS}/")]
             return [Save(NO_RANK, slot_of(name), self._prefix, [name]) for name in names] or None
-        folder = f"{self._root}/journals/{index.round}"
+        if index.format == 1:
+            journals = {rank: format1.Journal.from_json(text) for rank, text in self._journal_texts(index).items()}
+            return [replace(save, ranks=index.ranks) for save in format1.newest(index, journals)]
+        return selection.newest(index, self.journals(index)).saves
+
+    def journals(self, index: Index) -> dict[int, Journal]:
+        return {rank: Journal.from_json(text) for rank, text in self._journal_texts(index).items()}
+
+    def ranks_with_journals(self, round_id: str) -> list[int]:
+        return [int(name.partition(".")[0]) for name in self.blobs.names(f"{self._root}/journals/{round_id}")]
+
+    def _journal_texts(self, index: Index) -> dict[int, bytes]:
         # Asking for a few journals that may not be there is quicker than listing them first.
-        names = (
-            [f"{rank}.json" for rank in range(index.ranks)] if 0 < index.ranks <= _READERS else self.blobs.names(folder)
-        )
+        ranks = range(index.ranks) if 0 < index.ranks <= _READERS else self.ranks_with_journals(index.round)
         with ThreadPoolExecutor(_READERS) as pool:
-            texts = pool.map(self.blobs.read, [f"{folder}/{name}" for name in names])
-        found = zip(names, texts, strict=True)
-        return newest(index, {int(name.split(".")[0]): Journal.from_json(text) for name, text in found if text})
+            texts = pool.map(self.blobs.read, [f"{self._root}/journals/{index.round}/{rank}.json" for rank in ranks])
+        return {rank: text for rank, text in zip(ranks, texts, strict=True) if text}
 
     def begin_round(self, index: Index) -> None:
         """Fixes the checkpoint that a round starts from. What earlier rounds write from now on is never read."""
         self.blobs.write(f"{self._root}/index.json", index.to_json())
-
-    def create_index(self, index: Index) -> None:
-        self.blobs.create(f"{self._root}/index.json", index.to_json().encode())
 
     def sweep(self, round_id: str, saves: list[Save]) -> None:
         """Deletes what earlier rounds left beside `saves`. It is safe while the round saves."""
@@ -75,5 +81,12 @@ class CheckpointStore:
                 self.blobs.remove(folder)
 
     def is_current(self, round_id: str) -> bool:
+        """Whether neither a later round nor a later attempt has begun from what is here."""
         index = self.index()
-        return index is not None and index.round == round_id
+        return index is not None and index.round == round_id and self.blobs.read(adoption_mark(self._prefix)) is None
+
+
+def first_saves(blobs: Blobs, prefixes: Iterable[str]) -> list[Save]:
+    """Of the first attempt that got to a round."""
+    found = (CheckpointStore(blobs, prefix).saves() for prefix in prefixes)
+    return next((saves for saves in found if saves is not None), [])

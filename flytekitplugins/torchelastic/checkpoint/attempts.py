@@ -1,0 +1,83 @@
+"""How checkpoints pass from attempt to attempt. Flyte tells an attempt only the last one's prefix, and they overlap."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import json
+import os
+
+from ..core.blobs import AsyncBlobs, Blobs
+from ..core.log import log
+from ..core.retry import is_refusal
+
+_MOST_EARLIER = 100
+_POLL = 0.5
+
+
+def _own(prefix: str, name: str) -> str:
+    return f"{prefix.rstrip('/')}/_elastic/{name}"
+
+
+def adoption_mark(prefix: str) -> str:
+    """Once it is there, the attempt commits and deletes nothing more."""
+    return _own(prefix, "adopted")
+
+
+def earlier_than(blobs: Blobs, prefix: str) -> list[str]:
+    return json.loads(blobs.read(_own(prefix, "earlier.json")) or "[]")
+
+
+def link(blobs: Blobs, prefix: str, previous: str | None, output_prefix: str | None) -> list[str]:
+    """Records and returns the earlier attempts' prefixes, the latest first. Recover has only this to go by."""
+    # Flyte's output prefixes end in the attempt's number, so a note there bridges an attempt that never ran.
+    node_prefix, _, attempt = (output_prefix or "").rstrip("/").rpartition("/")
+    numbers = range(int(attempt), -1, -1) if attempt == os.environ.get("FLYTE_ATTEMPT_NUMBER") else ()
+    notes = [_own(f"{node_prefix}/{number}", "checkpoint") for number in numbers]
+    if notes:
+        blobs.create(notes[0], prefix.encode())
+    if not previous:
+        return []
+    if known := earlier_than(blobs, prefix):
+        return known
+    last = next((note.decode() for note in map(blobs.read, notes[1:]) if note), previous)
+    earlier = list(dict.fromkeys([previous, last, *earlier_than(blobs, last)]))[:_MOST_EARLIER]
+    blobs.create(_own(prefix, "earlier.json"), json.dumps(earlier).encode())
+    return earlier
+
+
+async def mark_stopping(blobs: AsyncBlobs, prefix: str, agent: str, lease: float) -> None:
+    """Tells a later attempt, for as long as it runs, that this pod was told to stop and may yet save."""
+    for beat in itertools.count():
+        await asyncio.gather(_mark(blobs, prefix, f"{agent}.{beat}"), asyncio.sleep(lease / 3))
+
+
+async def mark_stopped(blobs: AsyncBlobs, prefix: str, agent: str) -> None:
+    await _mark(blobs, prefix, f"{agent}.done")
+
+
+async def _mark(blobs: AsyncBlobs, prefix: str, name: str) -> None:
+    # Without the mark a late save is missed, but nothing is damaged.
+    with contextlib.suppress(Exception):
+        await blobs.create(_own(prefix, f"stopping/{name}"), b".")
+
+
+async def adopt(blobs: AsyncBlobs, prefix: str, lease: float, patience: float) -> None:
+    """Waits for the attempt's pods that are still stopping, and then keeps it from changing its checkpoints."""
+    seen: list[str] = []
+    quiet_for = 0.0
+    for polls in range(int(patience / _POLL) + 1):
+        marks = await blobs.names(_own(prefix, "stopping"))
+        quiet_for, seen = quiet_for + _POLL if marks == seen else 0, marks
+        if quiet_for > lease or all(f"{name.partition('.')[0]}.done" in marks for name in marks):
+            break
+        if not polls:
+            log.info("The last attempt may still be saving a checkpoint, so this one waits for it.")
+        await asyncio.sleep(_POLL)
+    try:
+        await blobs.create(adoption_mark(prefix), b".")
+    except Exception as error:
+        # A recovered execution may be allowed only to read the failed one's files.
+        if not is_refusal(error):
+            raise

@@ -1,0 +1,160 @@
+"""Which of the saves that ranks have made are the checkpoint. Pure. docs/flytekit-checkpoints.md has the rules."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from .index import FOLDER, NO_RANK, Index, Journal, Save, family_of, slot_of
+
+_RANK_0 = re.compile(r"(rank|shard)[-_=.]?0+(?!\d)", re.IGNORECASE)
+
+
+class Selection(NamedTuple):
+    saves: list[Save]
+    dropped: list[str]
+    """The files that are left out, as part of an unfinished set of shards."""
+
+
+def slots(save: Save) -> set[str]:
+    return set(map(slot_of, save.files))
+
+
+def _families(save: Save) -> set[str]:
+    return set(map(family_of, slots(save)))
+
+
+def _folder(save: Save) -> tuple[int, str] | None:
+    return (save.rank, save.slot) if save.slot.startswith(FOLDER) and save.count else None
+
+
+def overlay(saves: Sequence[Save], depth: int = 1) -> list[Save]:
+    """Leaves out each file that its rank has saved again, and each folder too. `depth` versions stay."""
+    later, left = Counter[tuple | None](), []
+    for save in reversed(saves):
+        files = [name for name in save.files if later[save.rank, slot_of(name), None] < depth]
+        if files and not (_folder(save) and later[_folder(save)] >= depth):
+            left.append(replace(save, files=files))
+        later.update([_folder(save), *((rank, slot, None) for slot in slots(save) for rank in (save.rank, NO_RANK))])
+    return left[::-1]
+
+
+def shard_sets(index: Index, journals: Mapping[int, Journal]) -> dict[str, set[int]]:
+    """The families of files that ranks save under names of their own, each with the ranks that make it whole."""
+    names: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
+    earlier: dict[str, list[Save]] = defaultdict(list)
+    for save in (each for each in index.saves if each.rank != NO_RANK):
+        for slot in slots(save):
+            names[family_of(slot)][save.rank].add(slot)
+            earlier[family_of(slot)].append(save)
+    for rank, journal in journals.items():
+        for slot in journal.begun:
+            names[family_of(slot)][rank].add(slot)
+    sets = {}
+    for family, by_rank in names.items():
+        first, before = by_rank[min(by_rank)], earlier[family]
+        had_all = bool(before) and len({save.rank for save in before}) == before[-1].ranks
+        has_grown_from_one = had_all and before[-1].ranks == 1 < index.ranks and any(map(_RANK_0.search, first))
+        if has_grown_from_one or any(first.isdisjoint(each) for each in by_rank.values()):
+            needs_all = had_all and (has_grown_from_one or before[-1].ranks > 1)
+            sets[family] = {rank for rank in range(index.ranks) if needs_all or rank in by_rank}
+    return sets
+
+
+def _repeats(saves: Iterable[Save], family: str) -> bool:
+    found = Counter((save.rank, slot) for save in saves for slot in slots(save) if family_of(slot) == family)
+    return max(found.values(), default=0) > 1
+
+
+def _without_rank(save: Save, family: str) -> set[str]:
+    """The ways to read a file's name as this rank's part of something numbered, as in `optimizer_9_rank0.pt`."""
+    slot = min(each for each in slots(save) if family_of(each) == family)
+    numbers = list(re.finditer(r"\d+", slot))
+    return {slot[: at.start()] + slot[at.end() :] for at in numbers if int(at[0]) == save.rank and len(numbers) > 1}
+
+
+def _count_series(fresh: list[Save], index: Index, family: str) -> list[Save]:
+    """Shards that have the step in their names are each saved once, so they are counted in their order."""
+    own = [save for save in fresh if family in _families(save)]
+    by_rank = [[save for save in own if save.rank == rank] for rank in {save.rank for save in own}]
+    readings = ([_without_rank(save, family) for save in step] for step in zip(*by_rank, strict=False))
+    if _repeats(index.saves + own, family) or not all(set.intersection(*each) for each in readings):
+        return fresh
+    places = {save.root: place for saves in by_rank for place, save in enumerate(saves, 1)}
+    return [replace(save, count=places.get(save.root, save.count)) for save in fresh]
+
+
+def _whole_count(saves: list[Save], index: Index, family: str, ranks: set[int]) -> int:
+    """The last count at which all of a set's shards are there."""
+    counts = [{save.count for save in saves if save.rank == rank} | {0} for rank in ranks]
+    reached = min(map(max, counts), default=0)
+    if reached and _repeats(index.saves + saves, family):
+        # A rank that has several shards may have been between two of them.
+        earlier = [replace(save, count=0) for save in index.saves if save.rank in ranks and save.ranks == index.ranks]
+        current = overlay(earlier + [save for save in saves if save.count <= reached])
+        reached -= any(save.count == reached - 1 and family in _families(save) for save in current)
+    return max((count for count in set.intersection(*counts or [{0}]) if count <= reached), default=0)
+
+
+def newest(index: Index, journals: Mapping[int, Journal]) -> Selection:
+    """The index with the round's saves laid over it."""
+    sets = shard_sets(index, journals)
+    fresh = [save for rank in sorted(journals) for save in journals[rank].saves]
+    for family in sets:
+        fresh = _count_series(fresh, index, family)
+    # By how often an unfinished set was saved, the count at which it was last whole.
+    limits: dict[int, int] = {}
+    for family, ranks in sets.items():
+        own = [save for save in fresh if family in _families(save)]
+        last, whole = max((save.count for save in own), default=0), _whole_count(own, index, family, ranks)
+        if whole < last:
+            limits[last] = min(whole, limits.get(last, whole))
+    taken, dropped = _cut(fresh, index, set(sets), limits)
+    # Each rank's own order holds, whatever its clock did.
+    times = {save.root: save.time for save in taken}
+    for _, own_saves in itertools.groupby(taken, lambda save: save.rank):
+        for before, save in itertools.pairwise(own_saves):
+            times[save.root] = max(times[save.root], times[before.root])
+    taken.sort(key=lambda save: (times[save.root], -save.rank))
+    saves = overlay([save for save in index.saves if not _is_outdated(save, taken, index.ranks, set(sets))] + taken)
+    owners = {name: place for place, save in enumerate(saves) for name in save.files}
+    return Selection([saves[place] for place in sorted(set(owners.values()))], dropped)
+
+
+def _cut(fresh: list[Save], index: Index, sharded: set[str], limits: Mapping[int, int]) -> tuple[list[Save], list[str]]:
+    """What was saved as often as an unfinished set, such as rank 0's model, is part of it if it was of the last."""
+
+    def kinds(save: Save) -> set[object]:
+        return {*(_families(save) & sharded)} or {(save.rank, slot) for slot in slots(save)}
+
+    lasts: dict[object, int] = {}
+    for save in fresh:
+        lasts |= {kind: max(save.count, lasts.get(kind, 0)) for kind in kinds(save)}
+    counts = {save.count for save in index.saves if _families(save) & sharded} - {0}
+    taken, dropped = [], []
+    for save in fresh:
+        limit = min(limits.get(lasts[kind], save.count) for kind in kinds(save))
+        if save.count <= limit:
+            taken.append(save)
+            continue
+        whole = [each for each in fresh if each.count == limit] or [
+            each for each in index.saves if each.count in counts
+        ]
+        of_the_set = sharded.union(*map(_families, whole))
+        loose = [name for name in save.files if whole and family_of(slot_of(name)) not in of_the_set]
+        taken += [replace(save, files=loose, count=0)] if loose else []
+        dropped += [name for name in save.files if name not in loose]
+    return taken, sorted(set(dropped))
+
+
+def _is_outdated(old: Save, taken: list[Save], ranks: int, sharded: set[str]) -> bool:
+    """After a resize, a whole set replaces the last, whose ranks may be gone and whose names may count them."""
+    if old.ranks == ranks or old.rank == NO_RANK:
+        return False
+    families = _families(old) if old.rank >= ranks else _families(old) & sharded
+    is_replaced = any(families & _families(save) for save in taken)
+    return is_replaced and (old.rank >= ranks or families == _families(old))

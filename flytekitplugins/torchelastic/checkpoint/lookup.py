@@ -1,0 +1,41 @@
+"""From an address that a user gives to the checkpoints there, in any format."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+from ..core.blobs import ThreadedBlobs
+from ..core.text import redact
+from . import attempts, catalog
+from .legacy.index import sources
+from .legacy.store import first_saves
+from .loading import Checkpoint, LegacyCheckpoint, Place
+
+
+def newest(checkpoints: list[Checkpoint], step: int | None, tag: str | None) -> Checkpoint | None:
+    fitting = (each for each in reversed(checkpoints) if step in (None, each.step) and tag in (None, each._stored.tag))
+    return next(fitting, None)
+
+
+def at(address: str, place: Place) -> list[Checkpoint]:
+    blobs, uri = place.blobs, address.rstrip("/")
+    if text := blobs.read(f"{uri}/{catalog.CONTENTS}"):
+        catalog.check_format(json.loads(text).get("format", 0), uri)
+        # The folder may be a copy.
+        return [Checkpoint(dataclasses.replace(catalog.Contents.from_json(text).checkpoint, uri=uri), place)]
+    prefixes = [uri, *attempts.earlier_than(blobs, uri)]
+    # A notebook's own thread has an event loop already.
+    with ThreadPoolExecutor(1) as thread:
+        found = thread.submit(asyncio.run, catalog.first_of(ThreadedBlobs(blobs), prefixes)).result()
+    if found:
+        return [Checkpoint(each, place) for each in found]
+    # What is left of an unfinished checkpoint is not a folder of the stock plugin's.
+    if "/_elastic/checkpoints" not in uri and (files := sources(first_saves(blobs, prefixes))):
+        return [LegacyCheckpoint(uri, files, place)]
+    raise FileNotFoundError(
+        f"get_checkpoint: there is no checkpoint at fallback={redact(address)!r}. Give a checkpoint's uri, from a log "
+        "or an error, or an attempt's checkpoint address. Newer checkpoints may have replaced the one that was there."
+    )

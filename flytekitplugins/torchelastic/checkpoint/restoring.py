@@ -1,0 +1,167 @@
+"""Fills a user's state from a checkpoint's items, in two steps, so that nothing changes unless all is there.
+
+The checkpoint gives the shape of the containers, since a fresh optimizer or loader does not have it yet.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+from ..core import text
+from . import _dcp
+from . import state as states
+from .manifest import Item, Manifest
+from .state import Keys, children, flat_name
+
+_ABSENT: Any = object()
+Finish = Callable[[], Any]
+
+
+class Mismatch(ValueError):
+    """The state has something that the checkpoint has not."""
+
+
+def _is_dtensor(value: Any) -> bool:
+    return hasattr(value, "device_mesh") and hasattr(value, "placements")
+
+
+def _in_place(own: Any, value: Any) -> Any:
+    """The caller may have another name for a list or an array, and go on with that."""
+    if type(own) is not type(value):
+        return value
+    if isinstance(own, list):
+        own[:] = value
+    elif type(own).__name__ == "ndarray" and own.shape == value.shape and own.flags.writeable:
+        own[...] = value
+    else:
+        return value
+    return own
+
+
+class Restorer:
+    def __init__(self, manifest: Manifest, state: MutableMapping[str, Any]) -> None:
+        self.manifest, self._state, self._mesh = manifest, state, None
+        self.targets: dict[str, Any] = {}
+        """By item: the tensor to read into, or None for another value, which the reading puts here."""
+        keys = list(state or manifest.outlines)
+        if missing := [repr(key) for key in keys if str(key) not in manifest.outlines]:
+            raise Mismatch(f"it has no {text.listing(missing)}, only {text.listing([*map(repr, manifest.outlines)])}")
+        outlines = {key: states.read_outline(manifest.outlines[str(key)]) for key in keys}
+        self._finishes = {key: self._plan(state.get(key, _ABSENT), outlines[key], (key,), True) for key in keys}
+        self.reads = _dcp.plan_reads(self.targets, manifest.items)
+        self._check_coverage()
+
+    def finish(self) -> None:
+        for key, finish in self._finishes.items():
+            if (value := finish()) is not self._state.get(key, _ABSENT):
+                self._state[key] = value
+
+    def _plan(self, own: Any, saved: Any, keys: Keys, is_strict: bool, like: Any = None) -> Finish:
+        """`is_strict`: the user's tensors are filled in place, and each must be in the checkpoint with its shape."""
+        import torch
+
+        if states.is_stateful(own) or isinstance(own, torch.Generator):
+            return self._plan_object(own, saved, keys)
+        if not isinstance(saved, Mapping | list) or flat_name(keys) in self.manifest.items:
+            return self._plan_item(own, keys, is_strict, like)
+        mine = dict(children(list(own) if isinstance(own, tuple) else own))
+        wanted = dict(children(saved))
+        for key in (key for key in mine if key not in wanted and is_strict):
+            if any(torch.is_tensor(each) or states.is_stateful(each) for each in states.leaves(mine[key])):
+                # Another rank may have saved it.
+                wanted[key] = {} if isinstance(mine[key], Mapping) else ...
+        likes = like if isinstance(like, dict) else dict.fromkeys(wanted, like)
+        finishes = {
+            key: self._plan(mine.get(key, _ABSENT), each, (*keys, key), is_strict, likes.get(key))
+            for key, each in wanted.items()
+        }
+
+        def finish() -> Any:
+            found = {key: each() for key, each in finishes.items()}
+            if not is_strict or not isinstance(own, type(saved)) or not isinstance(own, dict | list):
+                made = states.with_children(saved, found)
+                return tuple(made) if isinstance(own, tuple) else made
+            if isinstance(own, list):
+                own[:] = found.values()
+            else:
+                for key, value in found.items():
+                    own[key] = value
+            return own
+
+        return finish
+
+    def _plan_object(self, own: Any, saved: Any, keys: Keys) -> Finish:
+        import torch
+
+        if saved is ... and flat_name(keys) not in self.manifest.items:
+            raise Mismatch(f"it has no {flat_name(keys)}")
+        if isinstance(own, torch.optim.Optimizer):
+            counts = [[len(group["params"]) for group in each] for each in (saved["param_groups"], own.param_groups)]
+            if counts[0] != counts[1]:
+                raise Mismatch(f"its {flat_name(keys)} has groups of {counts[0]} parameters, and this has {counts[1]}")
+            parameters = states.parameters_by_key(own, saved)
+            current = {"state": {key: own.state.get(each, {}) for key, each in parameters.items()}}
+            inner = self._plan(current, saved, keys, False, {"state": parameters})
+        elif isinstance(own, torch.nn.Module):
+            current = states.state_of(own)
+            # Ranks that hold different parts of a model, as a pipeline's stages do, may divide it differently now.
+            is_whole = sum(item.path[: len(keys)] == list(keys) for item in self.manifest.items.values()) <= len(saved)
+            if is_whole and (unexpected := [key for key in saved if key not in current]):
+                raise Mismatch(f"its {flat_name(keys)} has {text.listing(unexpected, 3)}, which this model has not")
+            inner = self._plan(current, {key: saved.get(key, ...) for key in current}, keys, True)
+        else:
+            # Asking a loader for its state would start its workers.
+            is_loader = isinstance(own, torch.utils.data.DataLoader)
+            inner = self._plan(_ABSENT if is_loader else states.state_of(own), saved, keys, False)
+
+        def finish() -> Any:
+            states.set_state(own, inner())
+            return own
+
+        return finish
+
+    def _plan_item(self, own: Any, keys: Keys, is_strict: bool, like: Any) -> Finish:
+        import torch
+
+        name = flat_name(keys)
+        if (item := self.manifest.items.get(name)) is None:
+            raise Mismatch(f"it has no {name}")
+        if _is_dtensor(own):
+            self._mesh = own.device_mesh
+        is_tensor = torch.is_tensor(own) or hasattr(own, "local_shards")
+        fits = is_tensor and item.dtype and list(own.size()) == item.size
+        if is_tensor and is_strict and not fits:
+            found = f"the shape {item.size}" if item.dtype else "no tensor"
+            raise Mismatch(f"its {name} has {found}, and this has the shape {list(own.size())}")
+        if fits and is_strict and own.is_meta:
+            raise Mismatch(f"{name} is on the meta device, and holds no data. Call to_empty() on the model first")
+        is_reused = fits and (is_strict or own.dtype == getattr(torch, item.dtype))
+        self.targets[name] = own if is_reused else self._allocate(item, like) if item.dtype else None
+        return lambda: _in_place(own, self.targets[name]) if is_strict else self.targets[name]
+
+    def _allocate(self, item: Item, like: Any) -> Any:
+        """`like` is the parameter, for an optimizer's state."""
+        import torch
+
+        dtype = getattr(torch, item.dtype)
+        if torch.is_tensor(like) and like.dim() and list(like.shape) == item.size:
+            return torch.empty_like(like, dtype=dtype)
+        mesh = like.device_mesh if _is_dtensor(like) else self._mesh
+        if mesh is None or mesh.ndim != len(item.sharding):
+            return torch.empty(item.size, dtype=dtype)
+        from torch.distributed import tensor
+
+        placements = [tensor.Replicate() if dim is None else tensor.Shard(dim) for dim in item.sharding]
+        return tensor.empty(item.size, dtype=dtype, device_mesh=mesh, placements=placements)
+
+    def _check_coverage(self) -> None:
+        """torch would leave the rest of a tensor as it is."""
+        covered = dict.fromkeys(self.targets, 0)
+        for read in self.reads:
+            covered[read.dest_index.fqn] += math.prod(read.lengths)
+        for name, target in self.targets.items():
+            local = target.to_local() if _is_dtensor(target) else target
+            if local is not None and not hasattr(local, "local_shards") and covered[name] < local.numel():
+                raise Mismatch(f"it has only some shards of {name}. Every rank must save its own")

@@ -1,0 +1,209 @@
+"""Writes a rank's state or folder into the node's copy.
+
+A file is named after what is in it, so of the ranks that have the same, one writes it and one node uploads it.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import json
+import mmap
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from ..core.once import is_first, mark_of, once
+from . import _dcp
+from . import state as states
+from .copies import LEAST_REUSED
+from .loading import Place
+from .manifest import Chunk, Item, Manifest, trailer
+
+_SMALL = 2**16
+_LEAST_FILE, _FILES_A_RANK = 2**25, 64
+# torch.save's archive round each item.
+_OVERHEAD = 2**12
+
+
+@dataclass
+class _Value:
+    """A whole value, or this rank's shard of one."""
+
+    write_item: Any
+    data: Any
+    size: int
+    identity: str
+    """Equal on two ranks only if the data is."""
+
+
+def _digest(data: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(data.encode() if isinstance(data, str) else data)
+
+
+def _tensor_digest(tensor: Any) -> str:
+    import torch
+
+    if type(tensor) is not torch.Tensor or tensor.is_quantized:
+        return uuid.uuid4().hex
+    data = tensor.resolve_conj().resolve_neg().contiguous().reshape(-1).view(torch.uint8)
+    if not data.is_cpu and (rows := data.numel() // _SMALL * _SMALL) and data.storage_offset() % 8 == 0:
+        # Sums along both axes change with any one value, and with its place, and spare a copy to the host.
+        words = data[:rows].view(torch.int64).view(-1, _SMALL // 16)
+        data = torch.cat([words.sum(0).view(torch.uint8), words.sum(1).view(torch.uint8), data[rows:]])
+    return _digest(data.cpu().numpy())
+
+
+@functools.cache
+def _mesh_name(mesh: Any) -> str:
+    return _digest(str(mesh.mesh.tolist()))
+
+
+def _packs(values: list[_Value], items: Mapping[str, Item]) -> list[list[_Value]]:
+    """Values that are loaded together, and are likely to be all equal or all different between ranks, share a file."""
+    most = max(_LEAST_FILE, sum(value.size for value in values) // _FILES_A_RANK)
+    kinds, sizes = collections.defaultdict[tuple, list[list[_Value]]](lambda: [[]]), collections.Counter[tuple]()
+    for value in values:
+        item = items[value.write_item.index.fqn]
+        is_large = value.size >= _SMALL and bool(item.dtype)
+        kind = (item.path[0] if len(item.path) > 1 else "", tuple(item.sharding), is_large)
+        if sizes[kind] + value.size > most and kinds[kind][-1]:
+            kinds[kind].append([])
+            sizes[kind] = 0
+        kinds[kind][-1].append(value)
+        sizes[kind] += value.size
+    return [pack for packs in kinds.values() for pack in packs]
+
+
+class Writer:
+    def __init__(self, place: Place, local_rank: int, local_ranks: int) -> None:
+        assert place.copies
+        self._copies, self._is_alone, self._turn = place.copies, place.ranks == 1, local_rank / local_ranks
+        self._maps: dict[int, mmap.mmap] = {}
+
+    def write_state(self, checkpoint: str, state: Mapping[str, Any]) -> str:
+        """Returns the name of the manifest."""
+        from torch.distributed.checkpoint import DefaultSavePlanner
+
+        plain, planner = states.unwrap(state), DefaultSavePlanner()
+        planner.set_up_planner(plain, None, False)
+        items: dict[str, Item] = {}
+        values = [self._value(planner, each, items) for each in planner.create_local_plan().items]
+        packs = _packs(values, items)
+        names = [_digest(" ".join(value.identity for value in pack)) + ".distcp" for pack in packs]
+        for name, pack in zip(names, packs, strict=True):
+            for position, each in enumerate(value.write_item for value in pack):
+                chunk = each.tensor_data and each.tensor_data.chunk
+                where = (list(chunk.offsets), list(chunk.sizes)) if chunk else ([], [])
+                items[each.index.fqn].chunks.append(Chunk(name, position, *where))
+        self._forget_deleted_files()
+        # Each rank begins elsewhere, so it mostly writes the files that it has mapped before.
+        order, start, marks = (
+            list(zip(names, packs, strict=True)),
+            int(self._turn * len(packs)),
+            self._copies.marks(checkpoint),
+        )
+        for name, pack in order[start:] + order[:start]:
+            if is_first(marks, name):
+                self._write_pack(checkpoint, name, pack)
+        outlines = {key: states.outline(value, (key,), planner.state_dict) for key, value in plain.items()}
+        return self._write_manifest(checkpoint, Manifest(items, outlines)) if plain else ""
+
+    def _value(self, planner: Any, write_item: Any, items: dict[str, Item]) -> _Value:
+        name, tensor = write_item.index.fqn, write_item.tensor_data
+        data, whole, item = (
+            planner.resolve_data(write_item),
+            planner.state_dict[name],
+            Item(list(planner.mappings[name]), []),
+        )
+        if tensor is None:
+            items[name] = replace(item, digest=_digest(data.getbuffer()))
+            return _Value(write_item, data, data.getbuffer().nbytes, f"{name} {items[name].digest}")
+        data, placements = data.detach(), getattr(whole, "placements", ())
+        if any(each.is_partial() for each in placements):
+            raise ValueError(f"save_checkpoint: {name} is a partial DTensor. Reduce it first, with full_tensor().")
+        is_shard = write_item.type.name == "SHARD"
+        item = replace(
+            item,
+            digest="" if is_shard else "alone" if self._is_alone else _tensor_digest(data),
+            dtype=str(data.dtype).removeprefix("torch."),
+            size=list(tensor.size),
+            sharding=[getattr(each, "dim", None) for each in placements],
+        )
+        items.setdefault(name, item)
+        # Within a mesh, the same shard is the same data.
+        owner = _mesh_name(whole.device_mesh) if placements else uuid.uuid4().hex if is_shard else item.digest
+        return _Value(write_item, data, data.nbytes, f"{name} {item.dtype} {tensor.chunk} {owner}")
+
+    def _write_pack(self, checkpoint: str, name: str, pack: list[_Value]) -> None:
+        capacity = -(-sum(value.size + _OVERHEAD for value in pack) // _SMALL) * _SMALL
+        path = self._copies.create(checkpoint, name, capacity, self._maps)
+        with self._open(path, capacity) as stream:
+            stream.write(trailer(_dcp.write_items(stream, [(each.write_item, each.data) for each in pack])))
+            size = stream.tell()
+        os.truncate(path, size)
+
+    @contextlib.contextmanager
+    def _open(self, path: Path, capacity: int) -> Iterator[Any]:
+        """A mapping that is kept takes a write at the speed of a memory copy, and the kernel's `write` at half that."""
+        with open(path, "r+b") as file:
+            if capacity < LEAST_REUSED or not self._copies.is_in_memory(path):
+                yield file
+                return
+            inode = os.fstat(file.fileno()).st_ino
+            if inode not in self._maps or len(self._maps[inode]) < capacity:
+                self._maps[inode] = mmap.mmap(file.fileno(), capacity, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+                # A DataLoader's worker would keep the memory, and take longer to fork.
+                self._maps[inode].madvise(mmap.MADV_DONTFORK)
+        self._maps[inode].seek(0)
+        yield self._maps[inode]
+
+    def _forget_deleted_files(self) -> None:
+        present = self._copies.inodes() if self._maps else set()
+        self._maps = {inode: each for inode, each in self._maps.items() if inode in present}
+
+    def write_folder(self, checkpoint: str, folder: str | os.PathLike) -> str:
+        """A folder that the node's ranks share is copied by one of them, while the others wait."""
+        marks, source = self._copies.marks(checkpoint), os.path.realpath(folder)
+        listing = mark_of(marks, f"files of {source}")
+
+        def copy() -> None:
+            if not os.path.exists(source):
+                raise FileNotFoundError(
+                    f"save_checkpoint: {os.fspath(folder)} does not exist. A rank with nothing to add passes None."
+                )
+            found = [Path(parent, name) for parent, _, names in os.walk(source, followlinks=True) for name in names]
+            paths = {each.relative_to(source).as_posix(): each for each in sorted(found)}
+            paths = paths if os.path.isdir(source) else {os.path.basename(folder): Path(source)}
+            listing.write_text(json.dumps({path: self._copy_file(checkpoint, file) for path, file in paths.items()}))
+
+        once(marks, source, copy, listing.exists)
+        files = json.loads(listing.read_text())
+        return self._write_manifest(checkpoint, Manifest(files=files)) if files else ""
+
+    def _copy_file(self, checkpoint: str, source: Path) -> str:
+        draft, digest = self._copies.create(checkpoint, uuid.uuid4().hex, source.stat().st_size), xxhash.xxh3_128()
+        with open(source, "rb") as reader, open(draft, "r+b") as writer:
+            while block := reader.read(2**20):
+                digest.update(block)
+                writer.write(block)
+            writer.truncate()
+        name = f"{digest.hexdigest()}.file"
+        if is_first(self._copies.marks(checkpoint), name):
+            draft.rename(draft.with_name(name))
+        else:
+            draft.unlink()
+        return name
+
+    def _write_manifest(self, checkpoint: str, manifest: Manifest) -> str:
+        content = manifest.to_json().encode()
+        name = f"{_digest(content)}.json"
+        if is_first(self._copies.marks(checkpoint), name):
+            self._copies.create(checkpoint, name, len(content)).write_bytes(content)
+        return name

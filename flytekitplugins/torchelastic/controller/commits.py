@@ -1,0 +1,152 @@
+"""Makes one checkpoint of the copies that the nodes hold. A rank has one save under way, and so has the job."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterable, Mapping
+
+from ..checkpoint.catalog import Catalog, Contents
+from ..core import text
+from ..core.concurrency import Changes, Clock
+from ..core.log import log
+from ..core.protocol import Copied, Message, NoMoreSaves, RoundEnded, Settled, Upload, Uploaded
+from ..core.records import Part, Stored
+
+
+class _Misuse(Exception):
+    pass
+
+
+def assign(files: Mapping[str, int], copies: Mapping[int, Copied]) -> dict[int, list[str]]:
+    """Each file goes to one of the nodes that hold it, so that all have about as much to upload."""
+    holders = {name: [agent for agent in copies if name in copies[agent].files] for name in files}
+    load: collections.Counter[int] = collections.Counter()
+    shares = collections.defaultdict(list)
+    for name in sorted(files, key=lambda name: (len(holders[name]), -files[name])):
+        if not holders[name]:
+            raise ConnectionError("a node was lost before it had uploaded its part")
+        agent = min(holders[name], key=load.__getitem__)
+        load[agent] += files[name]
+        shares[agent].append(name)
+    return shares
+
+
+def _check(parts: list[Part]) -> None:
+    if failed := next((part for part in parts if part.error), None):
+        raise RuntimeError(f"rank {failed.rank} could not make its copy: {failed.error}")
+    ranks = collections.defaultdict(list)
+    for part in parts:
+        ranks[f"step {part.step}" + f" with tag {part.tag!r}" * (part.tag is not None)].append(part.rank)
+    if len(ranks) > 1:
+        named = text.listing([f"{label} on {text.ranks(each)}" for label, each in ranks.items()])
+        raise _Misuse(f"the ranks named different steps or tags: {named}")
+    if not any(part.manifest for part in parts):
+        raise _Misuse("no rank had anything to save")
+
+
+class Commits:
+    def __init__(
+        self, catalog: Catalog, send: Callable[[int, Message], None], announce: Callable[[], None], clock: Clock
+    ) -> None:
+        self._catalog, self._send, self._announce, self._clock = catalog, send, announce, clock
+        self._changes, self._is_busy = Changes(), False
+        self.begin_round("", ())
+
+    def begin_round(self, round_id: str, agents: Iterable[int]) -> None:
+        self._round_id, self._counts = round_id, dict.fromkeys(agents, 0)
+        self._present = set(self._counts)
+        self._copies: dict[int, Copied] = {}
+        self._uploaded: dict[int, Uploaded] = {}
+        self._limit: int | None = None
+        self._number = 0
+
+    def take(self, agent: int, message: Message | None) -> None:
+        """None: the agent is gone."""
+        if agent not in self._present:
+            return
+        match message:
+            case Copied(number):
+                self._counts[agent] = number
+                if self._limit is None or number <= self._limit:
+                    self._copies[agent] = message
+            case Uploaded(number) if number == self._number:
+                self._uploaded[agent] = message
+            case NoMoreSaves():
+                self._close(message)
+            case RoundEnded() | None:
+                self._present -= {agent} if message is None else set()
+                self._close(NoMoreSaves(self._counts[agent], "the round ended before all ranks had saved it"))
+            case _:
+                return
+        self._changes.notify()
+
+    def _close(self, message: NoMoreSaves) -> None:
+        if self._limit is None or message.count < self._limit:
+            self._limit = message.count
+            if unfinished := [each for each in self._copies.values() if each.number > message.count]:
+                log.warning("Step %d has no checkpoint: %s.", unfinished[0].parts[0].step, message.reason)
+                self._copies = {}
+            self._broadcast(message)
+
+    def _broadcast(self, message: Message) -> None:
+        for agent in sorted(self._present):
+            self._send(agent, message)
+
+    async def drain(self) -> None:
+        """After a round, returns when its last save is stored or has failed."""
+        await self._changes.until(lambda: not self._copies and not self._is_busy)
+
+    async def run(self) -> None:
+        while True:
+            await self._changes.until(lambda: self._copies and len(self._copies) == len(self._counts))
+            copies, self._copies, self._is_busy = dict(sorted(self._copies.items())), {}, True
+            self._number = next(iter(copies.values())).number
+            await self._settle(copies)
+            self._is_busy = False
+            self._changes.notify()
+
+    async def _settle(self, copies: dict[int, Copied]) -> None:
+        since, name = self._clock.monotonic(), f"{self._round_id}-{self._number}"
+        parts = sorted((part for each in copies.values() for part in each.parts), key=lambda part: part.rank)
+        files = {name: size for each in copies.values() for name, size in each.files.items()}
+        step, uri = parts[0].step, self._catalog.address(parts[0].step, name)
+        outdated, problem, is_misuse = [uri], "", False
+        try:
+            _check(parts)
+            await self._upload(uri, dict(files), copies)
+            stored = Stored(name, step, parts[0].tag, uri, sum(files.values()), len(parts), self._clock.time())
+            # A commit that fails may have arrived all the same, so from here on the files stay.
+            outdated = []
+            outdated = await self._catalog.commit(Contents(stored, [part.manifest for part in parts], files))
+        except Exception as error:
+            problem, is_misuse = text.redact(str(error)).rstrip("."), isinstance(error, _Misuse)
+            log.error("Step %d has no checkpoint: %s.", step, problem)
+        else:
+            seconds = self._clock.monotonic() - since
+            log.info("Stored the checkpoint of step %d (%s) in %.1f s: %s", step, text.size(stored.size), seconds, uri)
+            self._announce()
+        self._broadcast(Settled(self._number, self._catalog.checkpoints, problem, is_misuse))
+        await self._catalog.remove(outdated)
+
+    async def _upload(self, uri: str, left: dict[str, int], copies: dict[int, Copied]) -> None:
+        """A lost node's files go to any other that holds them too."""
+        while left:
+            shares = assign(left, {agent: each for agent, each in copies.items() if agent in self._present})
+            self._uploaded = {}
+            for agent, names in shares.items():
+                self._send(agent, Upload(self._number, uri, names))
+            while shares:
+                await self._changes.until(lambda: any(map(self._has_ended, shares)))  # noqa: B023
+                agent = next(filter(self._has_ended, shares))
+                names = shares.pop(agent)
+                if agent not in self._uploaded:
+                    # Raises at once if no other node has them.
+                    assign({name: left[name] for name in names}, {each: copies[each] for each in self._present})
+                elif error := self._uploaded[agent].error:
+                    raise OSError(error)
+                else:
+                    left = {name: left[name] for name in left.keys() - names}
+            left = dict(sorted(left.items()))
+
+    def _has_ended(self, agent: int) -> bool:
+        return agent in self._uploaded or agent not in self._present

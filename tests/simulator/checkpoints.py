@@ -1,0 +1,107 @@
+"""A node's copies of checkpoints, and the rules that the stored ones must keep at every moment."""
+
+import asyncio
+
+from flytekitplugins.torchelastic.checkpoint.catalog import CONTENTS, Contents, Entry
+from flytekitplugins.torchelastic.core.concurrency import Changes
+from flytekitplugins.torchelastic.core.protocol import Copied, Settled
+from flytekitplugins.torchelastic.core.records import Part
+from flytekitplugins.torchelastic.core.retry import async_retrying
+
+CHECKPOINTS = "bucket/checkpoints"
+
+
+class Audit:
+    def __init__(self, bucket, timeline, chance):
+        self.bucket, self.timeline, self.chance, bucket.on_change = bucket, timeline, chance, self._check
+        self.findings, self.bases, self._order = [], {}, []
+        self.confirmed = []
+        """When each Future was first done, and with what."""
+
+    @property
+    def newest(self):
+        entries = [uri for uri in self.bucket.objects if "/catalog/" in uri]
+        return Entry.from_json(self.bucket.objects[max(entries)]).checkpoints if entries else []
+
+    def _is_whole(self, stored):
+        text = self.bucket.objects.get(f"{stored.uri}/{CONTENTS}")
+        needed = ["equal", *(f"rank{rank}" for rank in range(stored.ranks))]
+        has_files = all(self.bucket.objects.get(f"{stored.uri}/{name}") == stored.id.encode() for name in needed)
+        return text and has_files and all(Contents.from_json(text).manifests)
+
+    def _check(self):
+        listed = self.newest
+        self._order += [each for each in listed if each not in self._order]
+        if listed[-1:] != self._order[-1:]:
+            self.findings.append("the newest checkpoint has gone back")
+        if not all(map(self._is_whole, listed)):
+            self.findings.append("a checkpoint in the catalog is not whole")
+
+    def begin_round(self, start):
+        base = self.bases.setdefault(start.round_id, start.checkpoints[-1:])
+        if base != start.checkpoints[-1:]:
+            self.findings.append("the ranks of a round start from different checkpoints")
+        done = [stored for moment, stored in self.confirmed if moment < self.timeline.now - 0.1]
+        is_latest_round = start.round_id == max(self.bases, key=lambda name: int(name.partition("-")[2]))
+        if done and is_latest_round and (not base or self._order.index(base[0]) < self._order.index(done[-1])):
+            self.findings.append("a round starts behind a checkpoint whose Future was done")
+
+    def confirm(self, stored):
+        if stored not in self._order:
+            self.findings.append("a Future was done before its checkpoint was in the catalog")
+        elif all(stored != each for _, each in self.confirmed):
+            self.confirmed.append((self.timeline.now, stored))
+
+
+class Uploads:
+    def __init__(self, audit):
+        self._audit, self._changes = audit, Changes()
+        self._count = self._wanted = self._settled = 0
+
+    def begin_round(self, start, ranks):
+        self._round_id, self._ranks, self._news, self._is_closed = start.round_id, ranks, [], False
+        self._count = self._wanted = self._settled = 0
+        self._audit.begin_round(start)
+
+    @property
+    def is_busy(self):
+        return self._settled < self._wanted and not self._is_closed
+
+    def save(self):
+        self._wanted += 1
+        self._copy()
+
+    def _copy(self):
+        """A save waits for the last one."""
+        if self._settled == self._count < self._wanted:
+            self._count += 1
+            parts = [Part(rank, self._count, manifest=f"rank{rank}") for rank in self._ranks]
+            size = len(f"{self._round_id}-{self._count}")
+            self._news.append(
+                Copied(self._count, parts, dict.fromkeys(["equal", *(each.manifest for each in parts)], size))
+            )
+            self._changes.notify()
+
+    def news(self, returned):
+        news, self._news = self._news, []
+        return news
+
+    async def changed(self):
+        await self._changes.until(lambda: self._news)
+
+    async def upload(self, order):
+        process, content = asyncio.get_running_loop(), f"{self._round_id}-{order.number}".encode()
+        await asyncio.sleep(self._audit.chance.choice([0.1, 0.1, 2]))
+        retrying = async_retrying(150, process)
+        await asyncio.gather(
+            *(retrying.copy()(self._audit.bucket.create, f"{order.uri}/{name}", content) for name in order.files)
+        )
+
+    def settle(self, message):
+        if not isinstance(message, Settled):
+            self._is_closed = message.count < self._wanted
+            return
+        if not message.error:
+            self._audit.confirm(message.checkpoints[-1])
+        self._settled = message.number
+        self._copy()

@@ -1,0 +1,284 @@
+"""What goes into a checkpoint comes back. The ranks are played in this process, on a real node's copies."""
+
+import collections
+import copy
+import os
+import random
+import shutil
+
+import numpy
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from flytekit.core.data_persistence import FileAccessProvider
+from hypothesis import HealthCheck, given, settings, strategies
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+from flytekitplugins.torchelastic import get_checkpoint
+from flytekitplugins.torchelastic.checkpoint.catalog import CONTENTS, Contents
+from flytekitplugins.torchelastic.checkpoint.copies import Copies, memory_folder
+from flytekitplugins.torchelastic.checkpoint.loading import Checkpoint, Place
+from flytekitplugins.torchelastic.checkpoint.writing import Writer
+from flytekitplugins.torchelastic.core.blobs import Blobs
+from flytekitplugins.torchelastic.core.records import Stored
+
+MIB = 2**20
+
+
+class Node:
+    def __init__(self, folder, free_memory=2**40):
+        self.folder, self.blobs = folder, Blobs(FileAccessProvider(folder, str(folder)))
+        (folder / "shm").mkdir(parents=True)
+        self.copies, self._writers, self._count = Copies(folder / "shm", folder / "disk", lambda: free_memory), {}, 0
+
+    def place(self, rank=0, ranks=1):
+        return Place(self.blobs, self.copies, self.folder, rank, ranks)
+
+    def save(self, *states):
+        """A dict or a folder for each rank."""
+        self._count += 1
+        name, ranks, manifests = f"round-{self._count}", len(states), []
+        for rank, state in enumerate(states):
+            writer = self._writers.setdefault((rank, ranks), Writer(self.place(rank, ranks), rank, ranks))
+            manifests.append((writer.write_state if isinstance(state, dict) else writer.write_folder)(name, state))
+        files, uri = self.copies.files(name), self.folder / "store" / name
+        for file in files:
+            self.blobs.put(f"{uri}/{file}", str(self.copies.find(name, file)))
+        self.stored = Stored(name, self._count, None, str(uri), sum(files.values()), ranks, 0)
+        (uri / CONTENTS).write_text(Contents(self.stored, manifests, files).to_json())
+        self.copies.drop_spare()
+        self.copies.retire(but=[name])
+        return self.checkpoint(0, ranks)
+
+    def checkpoint(self, rank, ranks):
+        return Checkpoint(self.stored, self.place(rank, ranks))
+
+    def held(self, tier):
+        return sum(file.stat().st_size for file in (self.folder / tier).rglob("*.*"))
+
+
+@pytest.fixture
+def node(tmp_path):
+    return Node(tmp_path / "node")
+
+
+def same(first, second):
+    if isinstance(first, torch.Tensor):
+        return first.dtype == second.dtype and torch.equal(first, second)
+    if type(first) is not type(second):
+        return False
+    if isinstance(first, dict):
+        return list(first) == list(second) and all(same(first[key], second[key]) for key in first)
+    if isinstance(first, list | tuple):
+        return len(first) == len(second) and all(map(same, first, second))
+    return first == second
+
+
+def training(seed, optimizer=torch.optim.AdamW):
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 4))
+    model[2].weight = model[0].weight
+    model[0].bias.requires_grad = False
+    optimizer = optimizer(model.parameters(), lr=0.1)
+    return {
+        "model": model,
+        "optimizer": optimizer,
+        "lr": torch.optim.lr_scheduler.MultiStepLR(optimizer, [2 + seed, 4]),
+    }
+
+
+def train(state, steps):
+    for step in steps:
+        state["optimizer"].zero_grad()
+        state["model"](torch.randn(8, 4, generator=torch.Generator().manual_seed(step))).sin().sum().backward()
+        state["optimizer"].step()
+        state["lr"].step()
+    return copy.deepcopy(dict(state["model"].state_dict()))
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.SGD, torch.optim.NAdam])
+@pytest.mark.parametrize(("saved_at", "is_fresh"), [(0, True), (0, False), (3, True), (3, False)])
+def test_training_goes_on_exactly_as_if_it_had_not_stopped(node, optimizer, saved_at, is_fresh):
+    first, second = training(0, optimizer), training(1, optimizer)
+    train(first, range(saved_at))
+    checkpoint = node.save(first)
+    train(second, range(0 if is_fresh else 2))
+    checkpoint.load(second)
+    expected = train(training(0, optimizer), range(6))
+    assert same(train(second, range(saved_at, 6)), expected) and same(train(first, range(saved_at, 6)), expected)
+
+
+def test_state_dicts_may_be_passed_in_place_of_their_objects(node):
+    first, second = training(0), training(1)
+    train(first, range(3))
+    state = {key: value.state_dict() for key, value in second.items()}
+    node.save({key: value.state_dict() for key, value in first.items()}).load(state)
+    for key in ("optimizer", "lr"):
+        second[key].load_state_dict(state[key])
+    assert same(train(second, range(3, 6)), train(first, range(3, 6)))
+
+
+def test_a_compiled_model_and_objects_in_containers(node):
+    first, second = training(0), training(1)
+    train(first, range(2))
+    checkpoint = node.save({"parts": [torch.compile(first["model"]), {"rest": (first["optimizer"], first["lr"])}]})
+    checkpoint.load({"parts": [second["model"], {"rest": (second["optimizer"], second["lr"])}]})
+    assert same(train(second, range(2, 5)), train(first, range(2, 5)))
+
+
+def test_a_stateful_loader_and_random_states_go_on_where_they_were(node):
+    loaders = pytest.importorskip("torchdata.stateful_dataloader")
+    first, second = (loaders.StatefulDataLoader(range(20), batch_size=2, shuffle=True) for _ in range(2))
+    batches, generator, losses = iter(first), torch.Generator().manual_seed(5), []
+    next(batches), next(batches)
+    others = {"python": random.getstate(), "array": numpy.arange(3), "losses": [1.0, 2.0]}
+    checkpoint = node.save({"loader": first, "generator": generator, **others})
+    state = {"loader": second, "generator": torch.Generator(), "python": None, "array": None, "losses": losses}
+    checkpoint.load(state)
+    assert same(list(second), list(batches)) and same(state["generator"].get_state(), generator.get_state())
+    assert (state["python"], list(state["array"]), losses) == (others["python"], [0, 1, 2], [1.0, 2.0])
+
+
+TENSORS = strategies.sampled_from(
+    [
+        torch.tensor(3),
+        torch.empty(0, 2),
+        torch.arange(6.0).reshape(2, 3).T,
+        torch.arange(100)[10:20:3],
+        torch.ones(1).expand(5),
+        torch.ones(3, dtype=torch.bfloat16),
+        torch.tensor([True, False]),
+        torch.tensor([1j]).conj(),
+    ]
+)
+KEYS = strategies.sampled_from(["a", "b", "params", "é /", 0, 7])
+VALUES = strategies.recursive(
+    TENSORS | strategies.sampled_from([None, 1, 0.5, "text", b"bytes", (1, 2), {3}, collections.Counter({30: 1})]),
+    lambda inner: strategies.lists(inner, max_size=3) | strategies.dictionaries(KEYS, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=60, suppress_health_check=list(HealthCheck))
+@given(value=VALUES)
+def test_any_nesting_comes_back_with_its_keys_and_types(node, value):
+    node.save({"value": value}, {"value": value}).load(state := {})
+    assert same(state, {"value": value})
+
+
+def test_values_that_differ_go_back_to_their_rank_and_equal_ones_are_stored_once(node, capfd):
+    def state(rank):
+        seen = torch.zeros(MIB)
+        seen[12345] = rank
+        return {"model": {"weight": torch.ones(4 * MIB)}, "position": 100 + rank, "seen": seen}
+
+    node.save(*map(state, range(3)))
+    assert node.held("shm") == pytest.approx((16 + 3 * 4) * MIB, rel=0.01)
+    for rank in range(3):
+        node.checkpoint(rank, 3).load(loaded := {"position": 0, "seen": torch.empty(MIB)})
+        assert (loaded["position"], loaded["seen"].sum()) == (100 + rank, rank)
+    assert "different values" not in capfd.readouterr().err
+    node.checkpoint(1, 2).load(loaded := {})
+    assert same(loaded, state(0)) and "different values for position, seen." in capfd.readouterr().err
+
+
+def test_a_download_is_a_standard_checkpoint(node, tmp_path):
+    first, second = training(0), training(1)
+    weights = train(first, range(2))
+    folder = get_checkpoint(fallback=node.save(first | {"epoch": 3}).uri).download()
+    dcp.load(state := {"model": second["model"].state_dict(), "epoch": 0}, checkpoint_id=folder)
+    assert same(dict(state["model"]), weights) and state["epoch"] == 3
+    dcp_to_torch_save(folder, tmp_path / "one.pt")
+    whole = torch.load(tmp_path / "one.pt", weights_only=False)
+    assert same(
+        whole["optimizer"]["state"]["1.bias"]["exp_avg"], first["optimizer"].state[first["model"][1].bias]["exp_avg"]
+    )
+
+
+@pytest.mark.parametrize("harm", [os.unlink, lambda file: os.truncate(file, 100)])
+def test_a_damaged_file_is_noticed_before_a_tensor_is_changed(node, harm):
+    checkpoint = node.save({"a": {"w": torch.ones(MIB)}, "b": {"w": torch.ones(MIB)}})
+    for file in sorted((node.folder / "store").rglob("*.distcp")):
+        state, content = {"a": {"w": torch.zeros(MIB)}, "b": {"w": torch.zeros(MIB)}}, file.read_bytes()
+        harm(file)
+        with pytest.raises(FileNotFoundError, match=f"{file.name} is missing or cut short"):
+            get_checkpoint(fallback=checkpoint.uri).load(state)
+        assert not state["a"]["w"].any() and not state["b"]["w"].any()
+        file.write_bytes(content)
+        harm(node.copies.find("round-1", file.name))
+        checkpoint.load(state)
+        assert state["a"]["w"].all() and state["b"]["w"].all()
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        ({"net": None}, "it has no 'net', only 'first', 'model', 'optimizer'"),
+        ({"model": torch.nn.Linear(2, 3)}, r"model.weight has the shape \[2, 2\], and this has the shape \[3, 2\]"),
+        ({"model": torch.nn.Linear(2, 2, bias=False)}, "has bias, which this model has not"),
+        ({"model": {"other": torch.ones(1)}}, "it has no model.other"),
+        ({"model": torch.nn.Linear(2, 2, device="meta")}, "to_empty"),
+        ({"optimizer": torch.optim.SGD([torch.ones(1)], 0.1)}, r"groups of \[2\] parameters, and this has \[1\]"),
+    ],
+)
+def test_a_state_that_does_not_fit_is_left_as_it_was(node, wrong, message):
+    model, state = torch.nn.Linear(2, 2), {"first": torch.zeros(1), **wrong}
+    checkpoint = node.save(
+        {"first": torch.ones(1), "model": model, "optimizer": torch.optim.SGD(model.parameters(), 1)}
+    )
+    with pytest.raises(ValueError, match=message):
+        checkpoint.load(state)
+    assert not state["first"]
+
+
+def test_only_what_is_loaded_is_downloaded_and_only_once_a_node(node, tmp_path, mocker):
+    node.save(*[{"model": {"w": torch.ones(MIB)}, "optimizer": {"m": torch.ones(MIB)}}] * 2)
+    other = Node(tmp_path / "other")
+    other.stored, gets = node.stored, mocker.spy(other.blobs, "get")
+    for rank in (0, 1, 0):
+        other.checkpoint(rank, 2).load({"model": None})
+    assert gets.call_count == 2 and other.held("shm") == pytest.approx(4 * MIB, rel=0.01)
+
+
+def test_a_node_holds_two_copies_in_the_same_memory_and_an_older_one_still_loads(node):
+    inodes, checkpoints = [], []
+    for step in range(5):
+        checkpoints.append(node.save({"w": torch.full([MIB], step)}))
+        inodes.append({file.stat().st_ino for file in (node.folder / "shm").rglob("*.distcp")})
+    assert inodes[1:] == [inodes[1]] * 4 and node.held("shm") == pytest.approx(16 * MIB, rel=0.01)
+    for step, checkpoint in enumerate(checkpoints):
+        checkpoint.load(state := {})
+        assert (state["w"] == step).all()
+
+
+def test_beyond_their_share_of_the_room_the_copies_go_to_disk_and_one_line_says_so(tmp_path, capfd, mocker):
+    node = Node(tmp_path)
+    node.copies.free_memory = lambda: 20 * MIB - node.held("shm")
+    for step in range(3):
+        checkpoint = node.save({name: {"w": torch.full([MIB], step + 0.0)} for name in "abcd"})
+        assert node.held("shm") <= 10 * MIB and node.held("disk") >= 8 * MIB
+    checkpoint.load(state := {})
+    assert all((each["w"] == 2).all() for each in state.values())
+    assert capfd.readouterr().err.count("50% of the 20 MiB") == 1
+
+
+def test_a_container_deletes_what_an_earlier_one_left_and_not_what_is_in_use(tmp_path):
+    with memory_folder(str(tmp_path)) as first:
+        left = shutil.copytree(first, f"{first}-of-a-dead-container")
+        with memory_folder(str(tmp_path)):
+            assert first.exists() and not os.path.exists(left)
+    assert not list(tmp_path.iterdir())
+
+
+def test_folders_of_all_ranks_come_back_as_one_with_each_ranks_own_version_of_a_name(node, tmp_path):
+    for rank in range(2):
+        (tmp_path / f"{rank}/sub [1]").mkdir(parents=True)
+        for name, text in {"sub [1]/é*": "equal", "rng": rank, f"rank{rank}": rank, "empty": ""}.items():
+            (tmp_path / f"{rank}" / name).write_text(str(text))
+    node.save(tmp_path / "0", tmp_path / "1")
+    for rank, ranks, rng in [(0, 2, "0"), (1, 2, "1"), (1, 3, "0")]:
+        folder = node.checkpoint(rank, ranks).download()
+        found = {str(file.relative_to(folder)): file.read_text() for file in folder.rglob("*") if file.is_file()}
+        assert found == {"sub [1]/é*": "equal", "rng": rng, "rank0": "0", "rank1": "1", "empty": ""}
+    with pytest.raises(ValueError, match=r"Use download\(\)"):
+        node.checkpoint(0, 2).load({"model": None})
