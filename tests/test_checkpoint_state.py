@@ -18,7 +18,7 @@ from flytekitplugins.torchelastic import get_checkpoint
 from flytekitplugins.torchelastic.checkpoint.catalog import CONTENTS, Contents
 from flytekitplugins.torchelastic.checkpoint.copies import Copies, memory_folder
 from flytekitplugins.torchelastic.checkpoint.loading import Checkpoint, Place
-from flytekitplugins.torchelastic.checkpoint.writing import Writer
+from flytekitplugins.torchelastic.checkpoint.writing import Writer, summary
 from flytekitplugins.torchelastic.core.blobs import Blobs
 from flytekitplugins.torchelastic.core.records import Stored
 
@@ -282,3 +282,10 @@ def test_folders_of_all_ranks_come_back_as_one_with_each_ranks_own_version_of_a_
         assert found == {"sub [1]/é*": "equal", "rng": rng, "rank0": "0", "rank1": "1", "empty": ""}
     with pytest.raises(ValueError, match=r"Use download\(\)"):
         node.checkpoint(0, 2).load({"model": None})
+
+
+def test_the_summary_that_stands_for_a_gpus_tensor_shows_any_changed_or_moved_byte():
+    chance, data = random.Random(0), torch.zeros(3 * 2**16 + 5, dtype=torch.uint8)
+    places = chance.sample(range(len(data)), 300)
+    summaries = {bytes(summary(data.index_fill(0, torch.tensor(place), 1)).numpy()) for place in places}
+    assert len(summaries) == len(places)

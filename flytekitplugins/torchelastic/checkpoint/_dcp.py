@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from .manifest import Item
@@ -18,15 +18,31 @@ from .manifest import Item
 Spans = Mapping[tuple[str, int], tuple[str, int, int]]
 """By file and position, each item's path, offset and length."""
 
+_ALIGNMENT = 64
 
-class _KeptOpen(io.IOBase):
-    def __init__(self, stream: Any) -> None:
-        self.write, self.tell = stream.write, stream.tell  # type: ignore[method-assign]
+
+class _Recorder(io.IOBase):
+    """A stream that keeps what is written round one tensor's data, or everything if that has no size."""
+
+    def __init__(self, data_size: int) -> None:
+        self._data_size, self._position, self.parts = data_size, 0, [b""]
+
+    def tell(self) -> int:
+        return self._position
+
+    def write(self, data: Any) -> int:
+        is_next = len(self.parts) == 1 and b"/data/0" in self.parts[0] and self._position % _ALIGNMENT == 0
+        if is_next and 0 < self._data_size == len(data):
+            self.parts.append(b"")
+        else:
+            self.parts[-1] += bytes(data)
+        self._position += len(data)
+        return len(data)
 
 
 @contextlib.contextmanager
 def _without_checksums() -> Iterator[None]:
-    """They take ten times as long as the copy, and torch never reads them. Before 2.6 they cannot be left out."""
+    """torch never reads them. Before 2.6 they cannot be left out, and are then those of other data."""
     from torch import serialization
 
     before = getattr(serialization, "get_crc32_options", bool)()
@@ -38,20 +54,31 @@ def _without_checksums() -> Iterator[None]:
         choose(before)
 
 
-def write_items(stream: Any, values: Sequence[tuple[Any, Any]]) -> list[tuple[int, int]]:
-    """Takes each item of a plan with its data. Returns their offsets and lengths."""
+def _written(tensor: Any, data_size: int) -> list[bytes]:
     import torch.distributed.checkpoint as dcp
 
-    data = {item.index: each for item, each in values}
-    # Copying ahead stages a GPU's tensors in pinned memory. For others it would only initialise CUDA.
-    ahead = {} if any(getattr(each, "is_cuda", False) for each in data.values()) else {"per_thread_copy_ahead": 0}
-    writer: Any = dcp.FileSystemWriter("", sync_files=False, **ahead)  # type: ignore[arg-type]
-    writer.fs.create_stream = lambda *_: _KeptOpen(stream)
-    (plan,) = writer.prepare_global_plan([dcp.SavePlan([item for item, _ in values])])
+    planner, recorder = dcp.DefaultSavePlanner(), _Recorder(data_size)
+    planner.set_up_planner({"tensor": tensor}, None, False)
+    # Copying ahead would initialise CUDA.
+    writer: Any = dcp.FileSystemWriter("", sync_files=False, per_thread_copy_ahead=0)
+    writer.fs.create_stream = lambda *_: recorder
     with _without_checksums():
-        results = writer.write_data(plan, SimpleNamespace(resolve_data=lambda item: data[item.index])).wait()
-    places = {each.index: each.storage_data for each in results}
-    return [(places[index].offset, places[index].length) for index in data]
+        writer.write_data(writer.prepare_global_plan([planner.create_local_plan()])[0], planner).wait()
+    return recorder.parts
+
+
+@functools.lru_cache(2**12)
+def frame(dtype: Any, shape: Sequence[int]) -> tuple[bytes, bytes]:
+    """What the writer puts before and after the data of such a tensor. With that, a save is one copy of the data."""
+    import torch
+
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    before, after = _written(tensor, tensor.nbytes)
+    return before, after
+
+
+def serialize(tensor: Any) -> bytes:
+    return _written(tensor, 0)[0]
 
 
 def _metadata(items: Mapping[str, Item], spans: Spans) -> Any:

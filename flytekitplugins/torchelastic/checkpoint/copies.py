@@ -56,6 +56,10 @@ class Copies:
     disk: Path
     free_memory: Callable[[], int]
 
+    def __post_init__(self) -> None:
+        # Listed once for each copy.
+        self._spare: tuple[Path | None, dict[Path, os.stat_result]] = None, {}
+
     def _folders(self, checkpoint: str) -> list[Path]:
         return [root / checkpoint for root in (self.memory, self.disk) if root]
 
@@ -88,7 +92,8 @@ class Copies:
             if self._reuse(file, size, preferred) or self._reserve(marks, size):
                 try:
                     with open(file, "ab") as opened:
-                        os.posix_fallocate(opened.fileno(), 0, size)
+                        # A mapped page that the volume cannot give would be a bus error.
+                        os.posix_fallocate(opened.fileno(), start := min(opened.tell(), size - 1), size - start)
                     return file
                 except OSError:
                     file.unlink(missing_ok=True)
@@ -103,10 +108,13 @@ class Copies:
         return file
 
     def _reuse(self, file: Path, size: int, preferred: Collection[int]) -> bool:
-        spare = _files(file.parent.with_name(_SPARE)) if size >= LEAST_REUSED else {}
-        fitting = [each for each in spare if abs(spare[each].st_size - size) <= size / 8]
-        fitting.sort(key=lambda each: (spare[each].st_ino not in preferred, abs(spare[each].st_size - size)))
-        for each in fitting:
+        if self._spare[0] != file.parent:
+            self._spare = file.parent, _files(file.parent.with_name(_SPARE))
+        spare = self._spare[1] if size >= LEAST_REUSED else {}
+        fitting = [(each, status) for each, status in list(spare.items()) if abs(status.st_size - size) <= size / 8]
+        fitting.sort(key=lambda pair: (pair[1].st_ino not in preferred, abs(pair[1].st_size - size)))
+        for each, _ in fitting:
+            spare.pop(each, None)
             with contextlib.suppress(FileNotFoundError):
                 return bool(each.rename(file))
         return False

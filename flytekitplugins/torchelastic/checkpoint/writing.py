@@ -38,6 +38,7 @@ class _Value:
 
     write_item: Any
     data: Any
+    """A plain tensor, or else the bytes to store."""
     size: int
     identity: str
     """Equal on two ranks only if the data is."""
@@ -47,17 +48,46 @@ def _digest(data: Any) -> str:
     return xxhash.xxh3_128_hexdigest(data.encode() if isinstance(data, str) else data)
 
 
-def _tensor_digest(tensor: Any) -> str:
+def _as_bytes(tensor: Any) -> Any:
     import torch
 
-    if type(tensor) is not torch.Tensor or tensor.is_quantized:
-        return uuid.uuid4().hex
-    data = tensor.resolve_conj().resolve_neg().contiguous().reshape(-1).view(torch.uint8)
-    if not data.is_cpu and (rows := data.numel() // _SMALL * _SMALL) and data.storage_offset() % 8 == 0:
-        # Sums along both axes change with any one value, and with its place, and spare a copy to the host.
-        words = data[:rows].view(torch.int64).view(-1, _SMALL // 16)
-        data = torch.cat([words.sum(0).view(torch.uint8), words.sum(1).view(torch.uint8), data[rows:]])
-    return _digest(data.cpu().numpy())
+    flat = tensor.resolve_conj().resolve_neg().reshape(-1)
+    return (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
+
+
+def _tensor_digest(tensor: Any) -> str:
+    data = _as_bytes(tensor)
+    return _digest((data if data.is_cpu else summary(data).cpu()).numpy())
+
+
+def summary(data: Any) -> Any:
+    """Spares a GPU's bytes the copy to the host. Sums along both axes change with any one value, and with its place."""
+    import torch
+
+    whole_rows = 0 if data.storage_offset() % 8 else data.numel() // _SMALL * _SMALL
+    if not whole_rows:
+        return data
+    words = data[:whole_rows].view(torch.int64).view(-1, _SMALL // 16)
+    return torch.cat([words.sum(0).view(torch.uint8), words.sum(1).view(torch.uint8), data[whole_rows:]])
+
+
+def _write(stream: Any, data: Any) -> tuple[int, int]:
+    """Returns the item's offset and length."""
+    import torch
+
+    start = stream.tell()
+    if torch.is_tensor(data):
+        before, after = _dcp.frame(data.dtype, data.shape)
+        stream.write(before)
+        if isinstance(stream, mmap.mmap):
+            torch.frombuffer(stream, dtype=torch.uint8, count=data.nbytes, offset=stream.tell()).copy_(_as_bytes(data))
+            stream.seek(data.nbytes, os.SEEK_CUR)
+        else:
+            stream.write(_as_bytes(data).cpu().numpy())
+        stream.write(after)
+    else:
+        stream.write(data)
+    return start, stream.tell() - start
 
 
 @functools.cache
@@ -116,6 +146,8 @@ class Writer:
         return self._write_manifest(checkpoint, Manifest(items, outlines)) if plain else ""
 
     def _value(self, planner: Any, write_item: Any, items: dict[str, Item]) -> _Value:
+        import torch
+
         name, tensor = write_item.index.fqn, write_item.tensor_data
         data, whole, item = (
             planner.resolve_data(write_item),
@@ -124,14 +156,18 @@ class Writer:
         )
         if tensor is None:
             items[name] = replace(item, digest=_digest(data.getbuffer()))
-            return _Value(write_item, data, data.getbuffer().nbytes, f"{name} {items[name].digest}")
+            return _Value(write_item, data.getbuffer(), data.getbuffer().nbytes, f"{name} {items[name].digest}")
         data, placements = data.detach(), getattr(whole, "placements", ())
         if any(each.is_partial() for each in placements):
             raise ValueError(f"save_checkpoint: {name} is a partial DTensor. Reduce it first, with full_tensor().")
+        is_plain = (
+            type(data) is torch.Tensor and data.layout == torch.strided and not data.is_quantized and data.numel()
+        )
+        stored = data if is_plain else _dcp.serialize(data)
         is_shard = write_item.type.name == "SHARD"
         item = replace(
             item,
-            digest="" if is_shard else "alone" if self._is_alone else _tensor_digest(data),
+            digest="" if is_shard else "alone" if self._is_alone else (_tensor_digest if is_plain else _digest)(stored),
             dtype=str(data.dtype).removeprefix("torch."),
             size=list(tensor.size),
             sharding=[getattr(each, "dim", None) for each in placements],
@@ -139,13 +175,15 @@ class Writer:
         items.setdefault(name, item)
         # Within a mesh, the same shard is the same data.
         owner = _mesh_name(whole.device_mesh) if placements else uuid.uuid4().hex if is_shard else item.digest
-        return _Value(write_item, data, data.nbytes, f"{name} {item.dtype} {tensor.chunk} {owner}")
+        return _Value(
+            write_item, stored, data.nbytes if is_plain else len(stored), f"{name} {item.dtype} {tensor.chunk} {owner}"
+        )
 
     def _write_pack(self, checkpoint: str, name: str, pack: list[_Value]) -> None:
         capacity = -(-sum(value.size + _OVERHEAD for value in pack) // _SMALL) * _SMALL
         path = self._copies.create(checkpoint, name, capacity, self._maps)
         with self._open(path, capacity) as stream:
-            stream.write(trailer(_dcp.write_items(stream, [(each.write_item, each.data) for each in pack])))
+            stream.write(trailer([_write(stream, each.data) for each in pack]))
             size = stream.tell()
         os.truncate(path, size)
 
