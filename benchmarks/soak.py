@@ -34,8 +34,8 @@ def run(folder: Path, seed: int, faults: int, nodes: int, ranks: int, method: st
                 agent[seen] = (top.memory_info().rss, top.num_fds())
             time.sleep(0.1)
         result = job.finish(30)
-        if result.error:
-            raise RuntimeError(result.error)
+        if result.error or job.events("shards missing"):
+            raise RuntimeError(result.error or "a round found shards missing")
         return Result(
             len(job.events("fault")),
             job.events("step")[-1]["round"] + 1,

@@ -107,9 +107,17 @@ class Run:
             self.note("saved", step=step)
 
     def resume(self, context, model, optimizer):
-        folder = context.checkpoint.restore()
-        if folder is None or (self.script.get("sharded") and len(os.listdir(folder)) < self.world):
+        folder, path = context.checkpoint.restore(), Path(context.working_directory) / self.file
+        if folder is None:
+            if self.script.get("sharded"):
+                # Until a rank has begun a first save, nothing can know that its shard is missing.
+                torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": 0}, path)
+                context.checkpoint.save(path)
+                dist.barrier()
             return 0
+        if self.script.get("sharded") and len(os.listdir(folder)) < self.world:
+            self.note("shards missing")
+            raise AssertionError(f"shards are missing: {os.listdir(folder)}")
         state = torch.load(folder / self.file, weights_only=True)
         model.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
