@@ -22,7 +22,9 @@ class Proxy:
     def __init__(self, port):
         self._port, self._loop = port, asyncio.new_event_loop()
         self.latency, self.is_down, self.requests, self.refused = 0, False, [], 0
-        self._server = self._loop.run_until_complete(asyncio.start_server(self._serve, "127.0.0.1", 0))
+        self.answered = 0
+        """Bytes."""
+        self._server = self._loop.run_until_complete(asyncio.start_server(self._serve, "127.0.0.1", 0, limit=2**20))
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         self.config = S3Config(
@@ -35,10 +37,10 @@ class Proxy:
 
     async def _serve(self, reader, writer):
         with contextlib.suppress(OSError, asyncio.CancelledError):
-            answers, requests = await asyncio.open_connection("127.0.0.1", self._port)
-            await asyncio.gather(self._copy(reader, requests), self._copy(answers, writer))
+            answers, requests = await asyncio.open_connection("127.0.0.1", self._port, limit=2**20)
+            await asyncio.gather(self._copy(reader, requests), self._copy(answers, writer, True))
 
-    async def _copy(self, reader, writer):
+    async def _copy(self, reader, writer, is_answer=False):
         with contextlib.closing(writer):
             while data := await reader.read(2**20):
                 if request := _REQUEST.match(data):
@@ -47,6 +49,7 @@ class Proxy:
                         return
                     self.requests.append((time.time(), b" ".join(request.groups()).decode()))
                     await asyncio.sleep(self.latency)
+                self.answered += is_answer * len(data)
                 writer.write(data)
                 await writer.drain()
 

@@ -11,11 +11,11 @@ from .operator import Job
 
 TASK = """
 import json
-from tests.harness import training
+from {module} import Run
 
 @task(task_config=Elastic(**{config!r}))
 def train(script: str) -> list[float]:
-    return training.Run(json.loads(script)).train(flytekit.current_context())
+    return Run(json.loads(script)).train(flytekit.current_context())
 """
 
 
@@ -50,7 +50,7 @@ class Scenario(Job):
     def __init__(self, folder, config, script, node_faults=(), plugin=OURS, bucket=None, **options):
         self._folder, self._node_faults = folder, node_faults
         script = {"folder": str(folder), "holds": [fault.step for fault in node_faults], **script}
-        task = define(folder, TASK.format(config=config), plugin).train
+        task = define(folder, TASK.format(config=config, module=script.get("module", training.__name__)), plugin).train
         attempt = Attempt(folder, task, {"script": json.dumps(script)}, raw=bucket)
         if bucket:
             attempt.prefix = f"{bucket}/0"

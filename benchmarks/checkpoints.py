@@ -1,0 +1,185 @@
+"""What saving and resuming cost, on a real S3 server. docs/benchmarks.md has the method."""
+
+import argparse
+import contextlib
+import functools
+import re
+import signal
+import statistics
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+
+from flytekitplugins.torchelastic import get_checkpoint, save_checkpoint
+from tests.harness import s3, training
+from tests.harness.flyte import wait_until
+from tests.harness.scenario import Scenario
+
+GIB, TENSOR = 2**30, 2**24
+
+
+def make_state(gibibytes: float, is_sharded: bool) -> dict[str, torch.Tensor]:
+    from torch.distributed.tensor import DTensor, Shard
+
+    world = dist.get_world_size() if is_sharded else 1
+    mesh, state = is_sharded and dist.init_device_mesh("cpu", (world,)), {}
+    for number in range(int(gibibytes * GIB / TENSOR)):
+        local = torch.full([-(-TENSOR // 4 // world)], number + 0.5)
+        state[f"w{number}"] = DTensor.from_local(local, mesh, [Shard(0)]) if is_sharded else local
+    return state
+
+
+def local(state: dict[str, Any]) -> dict[str, torch.Tensor]:
+    return {name: each.to_local() if hasattr(each, "to_local") else each for name, each in state.items()}
+
+
+class Run(training.Run):
+    """What the ranks do."""
+
+    def train(self, context: Any) -> list[float]:
+        dist.init_process_group("gloo")
+        self.state, self.context = make_state(self.script.get("size", 1), self.script["sharded"]), context
+        getattr(self, self.script["measure"])()
+        while not (self.folder / "release").exists():
+            time.sleep(0.1)
+        return []
+
+    def save_as_file(self) -> None:
+        if self.script["sharded"] or self.rank == 0:
+            torch.save(local(self.state), path := Path(self.context.working_directory, self.file))
+            self.context.checkpoint.save(path)
+
+    def blocking(self) -> None:
+        tensors, copies = local(self.state), [each.clone() for each in local(self.state).values()]
+        writer = functools.partial(dcp.FileSystemWriter, "/dev/shm/dcp", sync_files=False)
+        ways: dict[str, tuple[int, Callable]] = {
+            "save_checkpoint": (5, lambda: save_checkpoint({"model": self.state}, 1)),
+            "a plain copy": (
+                5,
+                lambda: [copy.copy_(each) for copy, each in zip(copies, tensors.values(), strict=True)],
+            ),
+            "dcp.async_save": (4, lambda: dcp.async_save(self.state, storage_writer=writer())),
+            "torch.save, checkpoint.save": (1, self.save_as_file),
+        }
+        for way, (count, action) in ways.items():
+            for number in range(count):
+                dist.barrier()
+                start, made = time.perf_counter(), action()
+                dist.all_reduce(seconds := torch.tensor(time.perf_counter() - start), dist.ReduceOp.MAX)
+                self.note("blocked", way=way, seconds=seconds.item(), is_warm=number > 1 or count == 1)
+                getattr(made, "result", bool)()
+        self.note("done")
+
+    def resuming(self) -> None:
+        if not self.round:
+            save_checkpoint({"model": self.state}, 1).result() if self.script["new"] else self.save_as_file()
+        elif self.script["new"]:
+            get_checkpoint().load({"model": self.state})  # type: ignore[union-attr]
+        else:
+            loaded = torch.load(self.context.checkpoint.restore() / self.file, weights_only=True)
+            for name, tensor in local(self.state).items():
+                tensor.copy_(loaded[name])
+            del loaded
+        dist.barrier()
+        self.note("done")
+
+    def memory(self) -> None:
+        self.note("ready")
+        wait_until((self.folder / "go").exists, "the first look")
+        for step in range(3):
+            save_checkpoint({"model": self.state}, step).result()
+        self.note("done")
+
+
+@contextlib.contextmanager
+def running(store: s3.Proxy, nodes: int, ranks: int, **script: Any) -> Iterator[tuple[Scenario, Path]]:
+    config = {"nnodes": nodes, "nproc_per_node": ranks, "max_restarts": 2}
+    environment = store.environment | {"OMP_NUM_THREADS": "1"}
+    with (
+        tempfile.TemporaryDirectory() as name,
+        Scenario(folder := Path(name), config, {"module": __spec__.name, **script}, environment=environment) as job,
+    ):
+        job.attempt.checkpoints = f"s3://bucket/{folder.name}"
+        yield job.start(), folder
+
+
+def blocking(store: s3.Proxy) -> None:
+    for title, nodes, ranks, sharded in [
+        ("1 rank", 1, 1, False),
+        ("sharded, 2 nodes", 2, 1, True),
+        ("replicated, 2 ranks on 1 node", 1, 2, False),
+        ("replicated, 2 nodes", 2, 1, False),
+    ]:
+        with running(store, nodes, ranks, measure="blocking", sharded=sharded) as (job, _):
+            wait_until(lambda: job.events("done", rank=0), "the saves", 600)
+            events, first = job.events("blocked", rank=0, is_warm=True), job.events("blocked", rank=0)[0]["seconds"]
+        ways = {each["way"]: [one["seconds"] for one in events if one["way"] == each["way"]] for each in events}
+        print(f"A save blocks, {title} (the first: {first:.2f} s)")
+        for way, seconds in ways.items():
+            ratio = statistics.median(ways["save_checkpoint"]) / statistics.median(seconds)
+            print(f"  {way:28} {statistics.median(seconds):6.3f} s   first/this {ratio:.3f}", flush=True)
+
+
+def resume(store: s3.Proxy, sharded: bool, new: bool) -> tuple[float, int, int]:
+    """Seconds and downloaded bytes after a killed worker, and the bytes after a replaced pod."""
+    with running(store, 2, 1, measure="resuming", sharded=sharded, new=new) as (job, _):
+
+        def after(number: int, fault: Callable[[], None]) -> tuple[float, int]:
+            wait_until(lambda: len(job.events("done", round=number - 1)) == 2, "the last round", 300)
+            start, before = time.time(), store.answered
+            fault()
+            wait_until(lambda: len(job.events("done", round=number)) == 2, "the load", 300)
+            return job.events("done")[-1]["time"] - start, store.answered - before
+
+        killed = after(1, lambda: max(job.pods[1].tree(), key=psutil.Process.create_time).send_signal(signal.SIGKILL))
+        return *killed, after(2, lambda: job.delete(1))[1]
+
+
+def resuming(store: s3.Proxy) -> None:
+    for sharded in (True, False):
+        (seconds, killed, replaced), old = resume(store, sharded, True), resume(store, sharded, False)
+        print(f"Resuming on 2 nodes, {'sharded' if sharded else 'replicated'}")
+        print(f"  killed worker to state loaded: {seconds:.2f} s, against {old[0]:.2f} s: {seconds / old[0]:.2f}")
+        print(f"  downloaded then: {killed / 2**20:.2f} MiB, against {old[1] / 2**20:.0f} MiB")
+        print(f"  a replacement downloads {replaced / (GIB / (1 + sharded)):.3f} of what it loads", flush=True)
+
+
+def memory(store: s3.Proxy) -> None:
+    for size in (1, 4):
+        with running(store, 1, 2, measure="memory", sharded=True, size=size) as (job, folder):
+            wait_until(lambda: len(job.events("ready")) == 2, "the state", 300)
+            tree, shm = job.pods[0].tree(), Path(job.pods[0].shm)
+
+            def used(tree: list[psutil.Process] = tree) -> int:
+                texts = (Path(f"/proc/{each.pid}/smaps_rollup").read_text() for each in tree)
+                return sum(int(found) for text in texts for found in re.findall(r"Pss_Anon: +(\d+)", text)) * 1024
+
+            before = peak = used()
+            (folder / "go").touch()
+            while not job.events("done"):
+                peak = max(peak, used())
+                time.sleep(0.2)
+            held = sum(file.stat().st_size for file in shm.rglob("*") if file.is_file())
+        print(f"Memory at {size} GiB: {(peak - before) / 2**20:.0f} MiB more, and {held / GIB:.2f} GiB in /dev/shm")
+
+
+def main() -> None:
+    measures = {each.__name__: each for each in (blocking, resuming, memory)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(measures), default=list(measures))
+    warnings.simplefilter("ignore")
+    for name in parser.parse_args().only:
+        with tempfile.TemporaryDirectory() as folder, s3.serving(Path(folder)) as store:
+            measures[name](store)
+
+
+if __name__ == "__main__":
+    main()
