@@ -326,7 +326,7 @@ def test_shards_come_back_from_the_last_whole_step_through_any_lag_and_resize(lo
         files = contents(ranks[0])
         names = [name for rank in range(world) for each in LAYOUTS[layout](rank, whole) for name in [each]]
         assert files == {name: str(whole) for each in names for name in (each if isinstance(each, list) else [each])}
-        reached = [chance.choice([0, 1, 2, 3, 12]) for _ in range(size)]
+        reached = [chance.choice([0, 1, 2, 3, 12] if world > 1 else [0, 1, 2]) for _ in range(size)]
         for step in range(1, max(reached) + 1):
             for rank in (rank for rank in range(size) if step <= reached[rank]):
                 save(rank, whole + step)
@@ -362,3 +362,25 @@ def test_a_rank_that_gets_an_older_checkpoint_than_another_has_saved_is_told(loc
     quick, slow = local.next_attempt(2)
     quick.write(b"1")
     assert slow.read() is None and "not what rank 0 saved since. save_checkpoint" in capfd.readouterr().err
+
+
+def test_a_rank_that_restores_late_does_not_undo_what_another_has_written(local):
+    local.next_attempt().save(local.folder(model="old"))
+    quick, slow = local.next_round(2)
+    (quick.restore(folder := local.folder()) / "model").write_text("new")
+    assert contents(slow, folder) == {"model": "new"}
+
+
+def test_a_file_of_rank_0_alone_is_not_held_back_for_good_when_the_job_grows(local):
+    local.next_attempt().save(local.file("mp_rank_00.pt", "1"))
+    ranks = local.next_round(2)
+    for step in "234":
+        ranks[0].save(local.file("mp_rank_00.pt", step))
+    assert contents(local.next_round(2)[0]) == {"mp_rank_00.pt": "4"}
+
+
+def test_folders_of_different_files_that_are_saved_in_step_come_back_from_one(local):
+    ranks = local.next_attempt(2)
+    for rank, step in [(0, "1"), (1, "1"), (0, "2"), (1, "2"), (0, "3")]:
+        ranks[rank].save(local.folder(**{["encoder", "decoder"][rank]: step}))
+    assert contents(local.next_round(2)[0]) == {"encoder": "2", "decoder": "2"}

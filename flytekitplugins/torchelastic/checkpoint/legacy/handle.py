@@ -106,11 +106,15 @@ class ElasticCheckpoint(Checkpoint):
             for each, moment in zip(paths, times, strict=True):
                 os.utime(each, ns=(moment, moment))
 
-        def is_unchanged() -> bool:
-            pairs = zip(paths, times, strict=True)
-            return all(os.path.exists(each) and os.stat(each).st_mtime_ns == moment for each, moment in pairs)
+        # A rank that comes late must not undo what another has written there since.
+        key = f"{identity} {folder.absolute()}"
+        is_again = not is_first(self._shared, f"{self._rank} {key}")
 
-        once(self._shared, f"{identity} {folder.absolute()}", download, is_unchanged)
+        def is_there() -> bool:
+            found = (os.stat(each).st_mtime_ns for each in paths)
+            return all(map(os.path.exists, paths)) and (not is_again or list(found) == list(times))
+
+        once(self._shared, key, download, is_there)
         return folder
 
     def _own_folder(self, identity: str) -> Path:

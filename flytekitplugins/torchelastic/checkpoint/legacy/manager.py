@@ -29,7 +29,7 @@ class CheckpointManager:
             saves, dropped = selection.newest(self._index, self._store.journals(self._index))
             if dropped:
                 log.warning(
-                    "The last save of %s is dropped, as part of a set of shards that other ranks did not finish. "
+                    "Saves of %s are dropped, as far as they are ahead of the shards of other ranks. "
                     "save_checkpoint knows which saves belong together.",
                     text.listing(dropped, 3),
                 )

@@ -58,7 +58,10 @@ def shard_sets(index: Index, journals: Mapping[int, Journal]) -> dict[str, set[i
     for family, by_rank in names.items():
         first, before = by_rank[min(by_rank)], earlier[family]
         had_all = bool(before) and len({save.rank for save in before}) == before[-1].ranks
-        has_grown_from_one = had_all and before[-1].ranks == 1 < index.ranks and any(map(_RANK_0.search, first))
+        # Other ranks that save shards at all have begun by rank 0's third save.
+        is_early = all(save.count < 3 for save in journals.get(0, Journal()).saves if family in _families(save))
+        was_one = had_all and before[-1].ranks == 1 < index.ranks
+        has_grown_from_one = was_one and is_early and any(map(_RANK_0.search, first))
         if has_grown_from_one or any(first.isdisjoint(each) for each in by_rank.values()):
             needs_all = had_all and (has_grown_from_one or before[-1].ranks > 1)
             sets[family] = {rank for rank in range(index.ranks) if needs_all or rank in by_rank}
@@ -113,6 +116,11 @@ def newest(index: Index, journals: Mapping[int, Journal]) -> Selection:
         last, whole = max((save.count for save in own), default=0), _whole_count(own, index, family, ranks)
         if whole < last:
             limits[last] = min(whole, limits.get(last, whole))
+    folders = {save.rank: save for save in fresh if save.slot.startswith(FOLDER)}.values()
+    counts = {save.count for save in folders}
+    if not sets and len(counts) == 2 and max(counts) - min(counts) == 1 and not set.intersection(*map(slots, folders)):
+        # Folders of different files, as a pipeline's stages save them, of which some are one save ahead.
+        limits[max(counts)] = min(counts)
     taken, dropped = _cut(fresh, index, set(sets), limits)
     # Each rank's own order holds, whatever its clock did.
     times = {save.root: save.time for save in taken}
