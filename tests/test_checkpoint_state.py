@@ -146,6 +146,7 @@ TENSORS = strategies.sampled_from(
         torch.arange(6.0).reshape(2, 3).T,
         torch.arange(100)[10:20:3],
         torch.ones(1).expand(5),
+        torch.ones(1, 4)[:, 0],
         torch.ones(3, dtype=torch.bfloat16),
         torch.tensor([True, False]),
         torch.tensor([1j]).conj(),
@@ -289,3 +290,49 @@ def test_the_summary_that_stands_for_a_gpus_tensor_shows_any_changed_or_moved_by
     places = chance.sample(range(len(data)), 300)
     summaries = {bytes(summary(data.index_fill(0, torch.tensor(place), 1)).numpy()) for place in places}
     assert len(summaries) == len(places)
+
+
+def test_what_only_rank_0_has_is_not_hidden_by_another_ranks_placeholder(node):
+    own = {"best": {"accuracy": 0.9}, "history": [torch.ones(1)]}
+    node.save(own, {"best": None, "history": []})
+    for rank, ranks, expected in [(0, 3, own), (2, 3, own), (1, 2, {"best": None, "history": []})]:
+        node.checkpoint(rank, ranks).load(state := {})
+        assert same(state, expected)
+
+
+def test_tensors_that_are_one_in_the_fresh_state_get_their_own_values(node):
+    model, best, fresh = (torch.nn.Linear(2, 2) for _ in range(3))
+    node.save({"model": model, "best": best.state_dict()}).load(state := {"best": fresh.state_dict(), "model": fresh})
+    assert same(fresh.state_dict(), model.state_dict()) and same(state["best"], best.state_dict())
+
+
+def test_an_optimizers_state_follows_the_parameters_names_in_any_order(node):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False), torch.nn.Linear(2, 2, bias=False))
+    first, second = (torch.optim.Adam(list(model.parameters())[::order]) for order in (1, -1))
+    model(torch.ones(2)).sum().backward()
+    first.step()
+    node.save({"model": model, "optimizer": first}).load({"model": model, "optimizer": second})
+    assert all(same(first.state[each], second.state[each]) for each in model.parameters())
+
+
+def test_generators_and_containers_are_filled_in_place_and_no_value_is_rounded(node):
+    def state(seed):
+        generators = [numpy.random.default_rng(seed), numpy.random.RandomState(seed), random.Random(seed)]
+        return dict(enumerate([*generators, collections.deque([seed]), {seed}, collections.UserDict(lr=seed)]))
+
+    first, second = state(1), state(2)
+    node.save(first | {"best": torch.tensor(0.75)}).load(loaded := second | {"best": torch.tensor(0)})
+    assert all(first[key].random() == second[key].random() if key < 3 else first[key] == second[key] for key in first)
+    assert loaded["best"] == 0.75
+
+
+def test_modules_with_no_state_or_none_yet_and_sparse_tensors(node):
+    def state():
+        observer = torch.ao.quantization.PerChannelMinMaxObserver()
+        return {"loss": torch.nn.MSELoss(), "lazy": torch.nn.LazyLinear(2), "observer": observer, "sparse": None}
+
+    first, second = state() | {"sparse": torch.eye(2).to_sparse()}, state()
+    first["observer"](first["lazy"](torch.ones(3, 4)))
+    node.save(first).load(second)
+    assert all(same(first[key].state_dict(), second[key].state_dict()) for key in ("lazy", "observer"))
+    assert same(second["sparse"].to_dense(), torch.eye(2))

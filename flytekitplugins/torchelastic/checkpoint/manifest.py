@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..core.records import Record
+from .state import flat_name
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,16 @@ def merge(manifests: Iterable[Manifest]) -> tuple[Manifest, list[str]]:
     """All ranks' shards, and otherwise the first value under each name. Also the names under which they differ."""
     merged, differing = Manifest(), dict[str, None]()
     chunks: dict[str, dict[tuple, Chunk]] = {}
+    containers: set[str] = set()
     for manifest in manifests:
         for name, item in manifest.items.items():
+            if name not in merged.items:
+                parents = {flat_name(tuple(item.path[:depth])) for depth in range(1, len(item.path))}
+                # One rank has a value where another has a container, such as None beside rank 0's dict.
+                if name in containers or parents & merged.items.keys():
+                    differing[name] = None
+                    continue
+                containers |= parents
             known = merged.items.setdefault(name, item)
             if (known.digest, known.size) != (item.digest, item.size):
                 differing[name] = None

@@ -5,7 +5,9 @@ The checkpoint gives the shape of the containers, since a fresh optimizer or loa
 
 from __future__ import annotations
 
+import collections
 import math
+import random
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
@@ -28,16 +30,28 @@ def _is_dtensor(value: Any) -> bool:
 
 
 def _in_place(own: Any, value: Any) -> Any:
-    """The caller may have another name for a list or an array, and go on with that."""
+    """The caller may have another name for a list or a generator, and go on with that."""
+    kind = type(own).__name__
     if type(own) is not type(value):
         return value
-    if isinstance(own, list):
-        own[:] = value
-    elif type(own).__name__ == "ndarray" and own.shape == value.shape and own.flags.writeable:
-        own[...] = value
+    if isinstance(own, list) or (kind == "ndarray" and own.shape == value.shape and own.flags.writeable):
+        own[... if kind == "ndarray" else slice(None)] = value
+    elif isinstance(own, set | collections.deque):
+        own.clear()
+        (own.update if isinstance(own, set) else own.extend)(value)
+    elif isinstance(own, random.Random):
+        own.setstate(value.getstate())
+    elif kind == "RandomState":
+        own.set_state(value.get_state())
+    elif hasattr(own, "bit_generator"):
+        own.bit_generator.state = value.bit_generator.state
     else:
         return value
     return own
+
+
+def _address(tensor: Any) -> int:
+    return (tensor.to_local() if _is_dtensor(tensor) else tensor).data_ptr()
 
 
 class Restorer:
@@ -45,7 +59,11 @@ class Restorer:
         self.manifest, self._state, self._mesh = manifest, state, None
         self.targets: dict[str, Any] = {}
         """By item: the tensor to read into, or None for another value, which the reading puts here."""
-        keys = list(state or manifest.outlines)
+        self._owners: dict[int, Any] = {}
+        """By the address of each tensor that is filled in place, the state's key that has it."""
+        self._resizable: set[int] = set()
+        # A model comes before any dict that shares its tensors.
+        keys = sorted(state or manifest.outlines, key=lambda key: not states.is_stateful(state.get(key)))
         if missing := [repr(key) for key in keys if str(key) not in manifest.outlines]:
             raise Mismatch(f"it has no {text.listing(missing)}, only {text.listing([*map(repr, manifest.outlines)])}")
         outlines = {key: states.read_outline(manifest.outlines[str(key)]) for key in keys}
@@ -80,14 +98,15 @@ class Restorer:
 
         def finish() -> Any:
             found = {key: each() for key, each in finishes.items()}
-            if not is_strict or not isinstance(own, type(saved)) or not isinstance(own, dict | list):
+            if not is_strict or not isinstance(own, list if isinstance(saved, list) else MutableMapping):
                 made = states.with_children(saved, found)
                 return tuple(made) if isinstance(own, tuple) else made
             if isinstance(own, list):
                 own[:] = found.values()
             else:
                 for key, value in found.items():
-                    own[key] = value
+                    if mine.get(key, _ABSENT) is not value:
+                        own[key] = value
             return own
 
         return finish
@@ -98,14 +117,11 @@ class Restorer:
         if saved is ... and flat_name(keys) not in self.manifest.items:
             raise Mismatch(f"it has no {flat_name(keys)}")
         if isinstance(own, torch.optim.Optimizer):
-            counts = [[len(group["params"]) for group in each] for each in (saved["param_groups"], own.param_groups)]
-            if counts[0] != counts[1]:
-                raise Mismatch(f"its {flat_name(keys)} has groups of {counts[0]} parameters, and this has {counts[1]}")
-            parameters = states.parameters_by_key(own, saved)
-            current = {"state": {key: own.state.get(each, {}) for key, each in parameters.items()}}
-            inner = self._plan(current, saved, keys, False, {"state": parameters})
+            inner = self._plan_optimizer(own, saved, keys)
         elif isinstance(own, torch.nn.Module):
             current = states.state_of(own)
+            # Those of quantisation take their shapes from the checkpoint.
+            self._resizable |= {_address(each) for each in own.buffers() if not torch.nn.parameter.is_lazy(each)}
             # Ranks that hold different parts of a model, as a pipeline's stages do, may divide it differently now.
             is_whole = sum(item.path[: len(keys)] == list(keys) for item in self.manifest.items.values()) <= len(saved)
             if is_whole and (unexpected := [key for key in saved if key not in current]):
@@ -122,6 +138,27 @@ class Restorer:
 
         return finish
 
+    def _plan_optimizer(self, own: Any, saved: Any, keys: Keys) -> Finish:
+        orders = [group["params"] for group in saved["param_groups"]]
+        counts = [len(each) for each in orders], [len(group["params"]) for group in own.param_groups]
+        if counts[0] != counts[1]:
+            raise Mismatch(f"its {flat_name(keys)} has groups of {counts[0]} parameters, and this has {counts[1]}")
+        # Groups that are made from sets have another order in each process.
+        names = states.parameter_names(self._state)
+        by_name = [[names.get(each) for each in group["params"]] for group in own.param_groups]
+        if list(map(collections.Counter, by_name)) == list(map(collections.Counter, orders)):
+            orders = by_name
+        parameters = states.parameters_by_key(own, {"param_groups": [{"params": each} for each in orders]})
+        current = {"state": {key: own.state.get(each, {}) for key, each in parameters.items()}}
+        inner = self._plan(current, saved, keys, False, {"state": parameters})
+
+        def finish() -> Any:
+            for group, order in zip((state := inner())["param_groups"], orders, strict=True):
+                group["params"] = order
+            return state
+
+        return finish
+
     def _plan_item(self, own: Any, keys: Keys, is_strict: bool, like: Any) -> Finish:
         import torch
 
@@ -130,16 +167,38 @@ class Restorer:
             raise Mismatch(f"it has no {name}")
         if _is_dtensor(own):
             self._mesh = own.device_mesh
-        is_tensor = torch.is_tensor(own) or hasattr(own, "local_shards")
-        fits = is_tensor and item.dtype and list(own.size()) == item.size
-        if is_tensor and is_strict and not fits:
-            found = f"the shape {item.size}" if item.dtype else "no tensor"
-            raise Mismatch(f"its {name} has {found}, and this has the shape {list(own.size())}")
-        if fits and is_strict and own.is_meta:
+        is_tensor = (torch.is_tensor(own) or hasattr(own, "local_shards")) and not torch.nn.parameter.is_lazy(own)
+        if is_tensor and item.dtype and self._may_fill(own, item, keys, is_strict):
+            self.targets[name] = own
+        else:
+            self.targets[name] = (
+                self._allocate(item, own if is_tensor and like is None else like) if item.dtype else None
+            )
+
+        def finish() -> Any:
+            value = self.targets[name]
+            if isinstance(value, tuple) and value and isinstance(value[0], str) and value[0] == states.SPARSE:
+                return value[1]
+            return _in_place(own, value) if is_strict else value
+
+        return finish
+
+    def _may_fill(self, own: Any, item: Item, keys: Keys, is_strict: bool) -> bool:
+        import torch
+
+        name, dtype = flat_name(keys), getattr(torch, item.dtype)
+        if not torch.is_tensor(own) or hasattr(own, "local_shards"):
+            return True
+        if list(own.shape) != item.size:
+            if is_strict and own.numel() and _address(own) not in self._resizable:
+                raise Mismatch(f"its {name} has the shape {item.size}, and this has the shape {list(own.shape)}")
+            return False
+        if is_strict and own.is_meta:
             raise Mismatch(f"{name} is on the meta device, and holds no data. Call to_empty() on the model first")
-        is_reused = fits and (is_strict or own.dtype == getattr(torch, item.dtype))
-        self.targets[name] = own if is_reused else self._allocate(item, like) if item.dtype else None
-        return lambda: _in_place(own, self.targets[name]) if is_strict else self.targets[name]
+        # A model's tied weights share a tensor and a value. Other tensors that are one now may have been two then.
+        owner = keys[0] if is_strict else name
+        is_own = not _address(own) or self._owners.setdefault(_address(own), owner) == owner
+        return is_own and (own.dtype == dtype or (is_strict and own.is_floating_point() and dtype.is_floating_point))
 
     def _allocate(self, item: Item, like: Any) -> Any:
         """`like` is the parameter, for an optimizer's state."""

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 Keys = tuple[Any, ...]
+SPARSE = "a sparse tensor"
 
 
 def flat_name(keys: Keys) -> str:
@@ -42,13 +43,18 @@ def is_stateful(value: Any) -> bool:
     return all(callable(getattr(type(value), name, None)) for name in ("state_dict", "load_state_dict"))
 
 
+def _has_parameters(module: Any) -> bool:
+    return next(module.parameters(), None) is not None
+
+
 def state_of(value: Any) -> Any:
     """Of one object. A model's names are the same with and without DDP, FSDP and `torch.compile`."""
     import torch
     from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
     if isinstance(value, torch.nn.Module):
-        return get_model_state_dict(value)
+        # torch refuses a module that has no state, such as a loss.
+        return get_model_state_dict(value) if _has_parameters(value) else value.state_dict()
     if isinstance(value, torch.Generator):
         return value.get_state()
     return value.state_dict() if is_stateful(value) else value
@@ -58,7 +64,7 @@ def set_state(value: Any, state: Any) -> None:
     import torch
     from torch.distributed.checkpoint.state_dict import set_model_state_dict
 
-    if isinstance(value, torch.nn.Module):
+    if isinstance(value, torch.nn.Module) and state and _has_parameters(value):
         set_model_state_dict(value, state)
     elif isinstance(value, torch.Generator):
         value.set_state(state)
@@ -69,27 +75,35 @@ def set_state(value: Any, state: Any) -> None:
 def unwrap(state: Mapping[str, Any]) -> dict[str, Any]:
     import torch
 
-    models = [each for each in leaves(state) if isinstance(each, torch.nn.Module)]
-
     def plain(value: Any) -> Any:
         if isinstance(value, tuple) and any(map(is_stateful, value)):
             value = list(value)
         if isinstance(value, Mapping | list) and not is_stateful(value):
             found = {key: plain(child) for key, child in children(value)}
             return value if all(found[key] is child for key, child in children(value)) else with_children(value, found)
-        return _named(value, models) if isinstance(value, torch.optim.Optimizer) else state_of(value)
+        if torch.is_tensor(value) and value.layout != torch.strided:
+            # In a tuple it is pickled whole.
+            return (SPARSE, value)
+        return _named(value, state) if isinstance(value, torch.optim.Optimizer) else state_of(value)
 
     return {str(key): plain(value) for key, value in state.items()}
 
 
-def _named(optimizer: Any, models: list[Any]) -> dict[str, Any]:
-    """By the parameters' names, as `get_state_dict` has it. That would make a fresh optimizer take a step."""
+def parameter_names(state: Mapping[str, Any]) -> dict[Any, str]:
+    import torch
+
     wrappers = ("module", "_orig_mod", "_checkpoint_wrapped_module")
-    names = {
+    return {
         parameter: ".".join(part for part in name.split(".") if part not in wrappers)
-        for model in models
+        for model in leaves(state)
+        if isinstance(model, torch.nn.Module)
         for name, parameter in model.named_parameters()
     }
+
+
+def _named(optimizer: Any, whole: Mapping[str, Any]) -> dict[str, Any]:
+    """By the parameters' names, as `get_state_dict` has it. That would make a fresh optimizer take a step."""
+    names = parameter_names(whole)
     state = optimizer.state_dict()
     keys = {key: names.get(parameter) for key, parameter in parameters_by_key(optimizer, state).items()}
     if len(set(keys.values()) - {None}) < len(keys) or not state.get("state", {}).keys() <= keys.keys() or not keys:

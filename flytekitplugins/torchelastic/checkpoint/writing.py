@@ -51,8 +51,7 @@ def _digest(data: Any) -> str:
 def _as_bytes(tensor: Any) -> Any:
     import torch
 
-    flat = tensor.resolve_conj().resolve_neg().reshape(-1)
-    return (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
+    return tensor.resolve_conj().resolve_neg().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 def _tensor_digest(tensor: Any) -> str:
@@ -160,9 +159,7 @@ class Writer:
         data, placements = data.detach(), getattr(whole, "placements", ())
         if any(each.is_partial() for each in placements):
             raise ValueError(f"save_checkpoint: {name} is a partial DTensor. Reduce it first, with full_tensor().")
-        is_plain = (
-            type(data) is torch.Tensor and data.layout == torch.strided and not data.is_quantized and data.numel()
-        )
+        is_plain = type(data) is torch.Tensor and not data.is_quantized and data.numel()
         stored = data if is_plain else _dcp.serialize(data)
         is_shard = write_item.type.name == "SHARD"
         item = replace(
@@ -219,7 +216,8 @@ class Writer:
             found = [Path(parent, name) for parent, _, names in os.walk(source, followlinks=True) for name in names]
             paths = {each.relative_to(source).as_posix(): each for each in sorted(found)}
             paths = paths if os.path.isdir(source) else {os.path.basename(folder): Path(source)}
-            listing.write_text(json.dumps({path: self._copy_file(checkpoint, file) for path, file in paths.items()}))
+            copy_once = functools.cache(functools.partial(self._copy_file, checkpoint))
+            listing.write_text(json.dumps({path: copy_once(file.resolve()) for path, file in paths.items()}))
 
         once(marks, source, copy, listing.exists)
         files = json.loads(listing.read_text())
