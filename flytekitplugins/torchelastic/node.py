@@ -63,6 +63,8 @@ class Node:
         self._leading: asyncio.Future | None = None
         self._reached: tuple[Owner, str] | None = None
         self._silent: Owner | None = None
+        self._unanswered = (0, 0.0)
+        """The job state's version that holds a challenge, and how long it has stood."""
         self._gone: tuple[Owner, Loss] | None = None
 
     async def run(self) -> State | None:
@@ -132,7 +134,7 @@ class Node:
     async def _lead(self, loss: Loss) -> State | None:
         accepted: asyncio.Queue[Connection] = asyncio.Queue()
         endpoint = self.settings.endpoint
-        port = endpoint[1] if endpoint and endpoint[0].partition(".")[0] == self._name else 0
+        port = endpoint[1] if endpoint and self.settings.first_node == self._name else 0
         listener, port = await self.network.listen(port, accepted.put_nowait)
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(listener.close)
@@ -177,7 +179,7 @@ class Node:
         connection = await first(self._connect(owner), self._watch(owner, was_silent), self.shutdown.requested())
         if connection is None:
             return
-        ending = await self.agents[0].serve(connection, owner.id)
+        ending = await first(self.agents[0].serve(connection, owner.id), self._challenge_early(owner))
         state = await self.job.refresh()
         if ending is Ending.LEFT or state.owner != owner or state.result is not None:
             return
@@ -186,6 +188,25 @@ class Node:
             self._silent = owner
         elif ending is Ending.REFUSED:
             await self.shutdown.until(lambda: self.shutdown.is_requested, self.settings.lease)
+
+    async def _challenge_early(self, owner: Owner) -> None:
+        """While the lease of a silent owner runs, so that no second one is needed to be sure."""
+        lease, interval, has_challenged = self.settings.lease, self.settings.heartbeat_interval, False
+        while True:
+            self._unanswered, (version, age) = (0, 0.0), self._unanswered
+            if self.agents[0].silent_for < lease / 3:
+                has_challenged = False
+            else:
+                # Training needs no blob store.
+                with contextlib.suppress(Exception):
+                    asked_at, state = self.clock.monotonic(), await self.job.refresh()
+                    is_prompt = self.clock.monotonic() - asked_at < lease / 3
+                    if state.owner == owner and state.challenged and is_prompt:
+                        self._unanswered = (self.job.version, age + interval if version == self.job.version else 0)
+                    elif state.owner == owner and not has_challenged:
+                        has_challenged = True
+                        await self.job.challenge()
+            await asyncio.sleep(interval)
 
     async def _connect(self, owner: Owner) -> Connection | None:
         """None if the owner is gone, as its port is closed where it was open."""
@@ -219,7 +240,11 @@ class Node:
     async def _watch(self, owner: Owner, is_suspect: bool) -> None:
         """While the owner is out of reach. Returns when it is the owner no more, or has let a challenge expire."""
         lease, since, reminders = self.settings.lease, self.clock.monotonic(), 1
-        version, unchanged_for = self.job.version, lease * is_suspect
+        version, unchanged_for = self.job.version, 0.0
+        if is_suspect:
+            # The owner looks for a challenge three times in a lease.
+            is_unanswered = self._unanswered[0] == version and self._unanswered[1] >= lease / 2
+            unchanged_for = lease if is_unanswered or not self.job.state.challenged else 0
         for polls in itertools.count(1):
             await asyncio.sleep(pause := min(0.05 * polls**2, _SLOWEST_POLL, lease / 3))
             asked_at = self.clock.monotonic()

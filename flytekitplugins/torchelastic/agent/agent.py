@@ -113,7 +113,12 @@ class Agent:
         self._changes = Changes()
         self._group: WorkerGroup | None = None
         self.failure = launcher if isinstance(launcher, Failure) else None
-        self.has_run = False
+        self.has_run, self._unanswered = False, 0
+
+    @property
+    def silent_for(self) -> float:
+        """How long the controller has not answered."""
+        return self._unanswered * self._settings.heartbeat_interval
 
     async def serve(self, connection: Connection, controller: str) -> Ending:
         """When it returns, the workers are gone."""

@@ -83,8 +83,18 @@ def successor(state: State) -> str | None:
         return None
     if state.name not in names:
         return names[0]
-    first = state.settings.endpoint[0].partition(".")[0]
+    first = state.settings.first_node
     return first if first != state.name and first in names and not state.participants else None
+
+
+def is_cut_off(state: State) -> bool:
+    """Whether the range could go on with the nodes that have fallen silent, and not with those that have not."""
+    settings = state.settings
+    heard = {
+        each.name for each in state.members.values() if state.now - each.heard_at < 3 * settings.heartbeat_interval
+    }
+    silent = {node.name for node in state.participants.values()} - heard
+    return len(heard) < settings.min_nodes <= len(silent)
 
 
 def startup_failure(state: State) -> Failure | None:

@@ -17,6 +17,7 @@ from ..core.network import Connection
 from ..core.protocol import Hello, Message, Welcome
 from ..core.records import History
 from ..core.text import redact
+from . import scaling_policy
 from . import state as events
 from .commits import Commits
 from .job_state import JobStore, Owner, Superseded
@@ -191,7 +192,7 @@ class Server:
             try:
                 if (await self._job.refresh()).owner != self.owner:
                     raise Superseded
-                if self._job.state.challenged:
+                if self._job.state.challenged and not scaling_policy.is_cut_off(self.state):
                     await self._job.amend(self.owner)
             except Superseded:
                 raise

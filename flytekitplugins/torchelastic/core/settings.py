@@ -5,18 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 
-def replaces_pods(min_nodes: int, max_nodes: int, max_restarts: int) -> bool:
-    return max_restarts > 0 or min_nodes < max_nodes
+def replaces_pods(min_nodes: int, max_nodes: int, budget: int) -> bool:
+    return budget > 0 or min_nodes < max_nodes
 
 
-def crash_limit(max_restarts: int) -> int:
+def crash_limit(budget: int) -> int:
     """After so many restarts of its container, a pod takes no more part in the job."""
-    return max_restarts + 3
+    return budget + 3
 
 
-def safe_backoff_limit(max_nodes: int, max_restarts: int) -> int:
+def safe_backoff_limit(max_nodes: int, budget: int) -> int:
     """More container restarts than all pods together make before they reach their own limit."""
-    return min(max_nodes * (crash_limit(max_restarts) + 1), 2**31 - 1)
+    return min(max_nodes * (crash_limit(budget) + 1), 2**31 - 1)
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Settings:
     keep_alive_interval: float
     keep_alive_max_attempt: int
     hang_timeout: float | None = None
+    max_preemptions: int | None = None
     keep_checkpoints: int = 2
     grace: float = 30
     shares_store: bool = True
@@ -39,6 +40,20 @@ class Settings:
     """Whether the operator deletes the pods that still run, with their logs, once one has exited 0."""
     endpoint: tuple[str, int] | None = None
     """Worker 0's name and port in a PyTorchJob. Without one, every node is in this process."""
+
+    @property
+    def budget(self) -> int:
+        """How often the job may start again, for all reasons together."""
+        return self.max_restarts + (self.max_preemptions or 0)
+
+    @property
+    def replaces_pods(self) -> bool:
+        return replaces_pods(self.min_nodes, self.max_nodes, self.budget)
+
+    @property
+    def first_node(self) -> str | None:
+        """Worker 0's name."""
+        return self.endpoint[0].partition(".")[0] if self.endpoint else None
 
     @property
     def lease(self) -> float:
