@@ -23,7 +23,7 @@ from flytekitplugins.torchelastic.diagnosis import exceptions, failure, hang
 
 def closed(reports, first_faults=(), min_nodes=2):
     reasons = [(node, StopReason.FAULT) for node in first_faults]
-    settings = SimpleNamespace(min_nodes=min_nodes)
+    settings = SimpleNamespace(min_nodes=min_nodes, max_preemptions=None)
     return failure_policy.close_round(Round(1, len(reports), 1000, 0.0), reports, reasons, None, settings)
 
 
@@ -52,7 +52,7 @@ def test_a_thousand_ranks_fit_in_one_short_error():
     report = Report(
         failures=[Failure(Kind.TIMEOUT, "timed out", rank, "a") for rank in range(0, 1000, 2)], stack_dumps=stuck
     )
-    message = failure.message(History([closed({"a": report})] * 100), 99)
+    message = failure.message(History([closed({"a": report})] * 100), SimpleNamespace(max_restarts=99))
     assert len(message.splitlines()) <= 54 and len(message) < 5000
 
 

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import itertools
+import json
 import math
 import re
 
@@ -12,9 +13,11 @@ from flytekitplugins.torchelastic import node
 from flytekitplugins.torchelastic.agent.agent import Agent
 from flytekitplugins.torchelastic.checkpoint import catalog
 from flytekitplugins.torchelastic.controller import commits, failure_policy, job_state, server, step
+from flytekitplugins.torchelastic.core.log import log
 from flytekitplugins.torchelastic.core.records import Kind
 from flytekitplugins.torchelastic.core.retry import async_retrying
 from flytekitplugins.torchelastic.core.settings import Settings
+from flytekitplugins.torchelastic.diagnosis.failure import message
 from tests.simulator.scenario import Fault, Scenario
 
 
@@ -349,3 +352,45 @@ def test_a_preempted_node_stays_until_the_save_of_its_stop_is_stored(mocker, low
     mocker.patch("tests.simulator.workers.Group._exit_soon", lambda group: group.end(True))
     cluster = Scenario(low, 2, 1, [Fault(20, "preempt", node)]).run()
     assert [each.id for each in cluster.audit.bases["round-1"]] == ["round-0-1"]
+
+
+@pytest.mark.parametrize("node", [0, 2])
+@pytest.mark.parametrize(
+    ("kind", "within"), [("crash", 3), ("kill", 3), ("lose machine", 20), ("freeze", 20), ("partition", 20)]
+)
+def test_a_range_goes_on_within_seconds_without_any_node(mocker, kind, node, within):
+    mocker.patch("tests.simulator.workers.Group._exit_soon", lambda group: group.end(True))
+    mocker.patch("tests.simulator.workers.SAVE_EVERY", 30)
+    for seed in range(5):
+        cluster = Scenario(2, 3, 0, [Fault(20, kind, node, 100)], seed=seed).run()
+        second = list(cluster.training.rounds.values())[1]
+        assert second.began - 20 < within and list(cluster.result) == ["outputs.pb"]
+        assert second.groups and f"job-worker-{node}" not in {group.node for group in second.groups}
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_worker_0_that_was_only_cut_off_changes_no_checkpoint_afterwards(seed):
+    cluster = Scenario(2, 3, 0, [Fault(15.5 + seed / 4, "partition", 0, 25 + seed)], seconds=80, seed=seed).run()
+    writers = [json.loads(data)["writer"] for uri, data in cluster.bucket.writes if "/catalog/" in uri]
+    assert len(list(itertools.groupby(writers))) == len(set(writers)) == 2 and list(cluster.result) == ["outputs.pb"]
+
+
+@pytest.mark.parametrize(("bugs", "losses", "ending"), [(1, 2, "outputs.pb"), (2, 0, "error.pb"), (0, 3, "error.pb")])
+def test_preemptions_and_bugs_each_spend_their_own_budget(bugs, losses, ending):
+    kinds = ["preempt", "kill", "crash"][:losses] + ["bug"] * bugs
+    faults = [Fault(20 + 70 * turn, kind, turn % 2) for turn, kind in enumerate(kinds)]
+    cluster = Scenario(2, 2, 1, faults, seconds=200, options={"max_preemptions": 2}).run()
+    assert (*cluster.result, cluster.history.restarts, cluster.history.preemptions) == (ending, bugs, losses)
+    if cluster.history.rounds[-1].failure:
+        spent = "max_restarts=1" if bugs else "max_preemptions=2"
+        assert f"No restarts are left ({spent})" in message(cluster.history, cluster.settings)
+
+
+@pytest.mark.parametrize(("save_every", "warnings"), [(5, 0), (100, 2)])
+def test_a_job_that_keeps_losing_nodes_and_never_saves_says_so(mocker, save_every, warnings):
+    mocker.patch("tests.simulator.workers.SAVE_EVERY", save_every)
+    mocker.patch("tests.simulator.workers.Group.stop_at", lambda group, _: group.end(True))
+    said = mocker.spy(log, "log")
+    faults = [Fault(20 + 30 * turn, "kill", turn % 2) for turn in range(4)]
+    Scenario(2, 2, 0, faults, seconds=100, options={"max_preemptions": 9}).run()
+    assert sum("with no new checkpoint" in call.args[2] for call in said.call_args_list) == warnings

@@ -39,6 +39,7 @@ class Elastic(StockElastic):
         preload: More modules for the fork server to import once.
         preflight: Whether to check the environment before the workers start.
         keep_checkpoints: How many of the newest whole checkpoints stay. The newest of each tag stays too.
+        max_preemptions: A budget of its own for lost and preempted nodes. `None`: they spend `max_restarts`.
     """
 
     nnodes: int | str = 1
@@ -60,6 +61,7 @@ class Elastic(StockElastic):
     preload: tuple[str, ...] = ()
     preflight: bool = True
     keep_checkpoints: int = 2
+    max_preemptions: int | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -72,6 +74,10 @@ class Elastic(StockElastic):
     def pod_template(self, base: PodTemplate | None = None) -> PodTemplate:
         """The template that this config generates, or a copy of `base` with what its primary container lacks."""
         return pod.complete(self, base)
+
+    @property
+    def _budget(self) -> int:
+        return self.max_restarts + (self.max_preemptions or 0)
 
     def _normalise(self) -> None:
         self._normalise_launch()
@@ -103,6 +109,8 @@ class Elastic(StockElastic):
         self.preload = values.module_names("preload", self.preload)
         self.preflight = values.flag("preflight", self.preflight)
         self.keep_checkpoints = values.count("keep_checkpoints", self.keep_checkpoints, 1, 2)
+        if self.max_preemptions is not None:
+            self.max_preemptions = values.count("max_preemptions", self.max_preemptions, 0, 20)
 
     def _normalise_pod(self) -> None:
         self.increase_shared_mem = values.flag("increase_shared_mem", self.increase_shared_mem)

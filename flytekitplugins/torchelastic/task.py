@@ -98,7 +98,7 @@ class ElasticTask(_flytekit.FixedConfig, PythonFunctionTask):
         if self.max_nodes == 1:
             return super().get_custom(settings)
         config = self.config
-        is_replaced = replaces_pods(self.min_nodes, self.max_nodes, config.max_restarts)
+        is_replaced = replaces_pods(self.min_nodes, self.max_nodes, config._budget)
         # The wire format has no room for "auto" or "gpu". The pod works those out for itself.
         gpus = self.definition.requested_gpus
         workers = config.nproc_per_node if isinstance(config.nproc_per_node, int) else gpus or 1
@@ -122,7 +122,7 @@ class ElasticTask(_flytekit.FixedConfig, PythonFunctionTask):
         policy = self.config.run_policy or RunPolicy()
         backoff_limit = policy.backoff_limit
         if is_replaced and backoff_limit is None:
-            backoff_limit = safe_backoff_limit(self.max_nodes, self.config.max_restarts)
+            backoff_limit = safe_backoff_limit(self.max_nodes, self.config._budget)
         elif is_replaced and backoff_limit == 0:
             # Flyte drops 0, which would leave no limit at all. To the operator, 1 means the same as 0.
             backoff_limit = 1

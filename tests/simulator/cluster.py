@@ -32,8 +32,9 @@ def train() -> None:
 
 
 @functools.cache
-def registered_rules(low, high, max_restarts):
-    return rules.Rules(task(train, Elastic(f"{low}:{high}", max_restarts=max_restarts)).get_custom(None))
+def registered_rules(low, high, max_restarts, max_preemptions):
+    config = Elastic(f"{low}:{high}", max_restarts=max_restarts, max_preemptions=max_preemptions)
+    return rules.Rules(task(train, config).get_custom(None))
 
 
 class Pod:
@@ -183,7 +184,7 @@ class Cluster:
         self.wires, self.bucket = Wires(self.timeline), Bucket(self.timeline, self.chance, latency, is_atomic)
         self.training, self.workers = workers.Training(self.timeline, self.chance, seconds), workers_each
         self.audit = Audit(self.bucket, self.timeline, self.chance)
-        self.rules = registered_rules(low, high, max_restarts)
+        self.rules = registered_rules(low, high, max_restarts, timeouts.get("max_preemptions"))
         timeouts = RENDEZVOUS_DEFAULTS | timeouts
         self.settings = Settings(low, high, max_restarts, in_pod=True, endpoint=("job-worker-0", 23456), **timeouts)
         self.pods, self.everyone, self.exits, self.broken, self.crashing = {}, [], [], set(), set()

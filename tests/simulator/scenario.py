@@ -71,6 +71,7 @@ class Scenario:
                 fault.at, fault.seconds = chance.choice([0, fault.at]), None
         arrivals = {index: chance.choice([0, 0, 0, 5, 40]) for index in range(high)}
         options = {"latency": chance.choice([0.02, 0.02, 0.3, 1]), "join_timeout": 150}
+        options["max_preemptions"] = [None, None, 0, 3][seed % 4]
         return cls(low, high, chance.choice([0, 1, 3, 3]), faults, arrivals, chance.choice([15, 30]), seed, options)
 
     def start(self):
@@ -173,25 +174,30 @@ def _check_budget(scenario, cluster):
     if "suspend" in {fault.kind for fault in harmful} or cluster.condition != rules.SUCCEEDED:
         struck |= {pod.name for pod in cluster.everyone if pod.deleted}
     assert history.restarts <= scenario.max_restarts + 1, "more restarts than the budget"
+    preemptions = scenario.options.get("max_preemptions")
+    assert history.preemptions <= (preemptions or 0) + 1, "more preemptions than the budget"
     for round_ in history.rounds:
         had_bug, failure = round_.number in real and real[round_.number].had_bug, round_.failure
+        is_charged = round_.spends_restart or round_.spends_preemption
         if failure and "all its pods" in failure.summary:
             had_workers = round_.number in real and real[round_.number].is_whole
             assert len(struck) >= round_.nodes or not had_workers, "a loss passed for a suspension"
-            assert not round_.spends_restart, "a suspension was charged"
+            assert not is_charged, "a suspension was charged"
         elif failure and failure.kind in (Kind.NODE_LOST, Kind.PREEMPTED):
             # A controller that is cut off cannot tell that from the loss of all others.
             if "the network" not in failure.summary or not {"partition", "abandon"} & {each.kind for each in harmful}:
                 assert failure.node in struck, f"the wrong node is blamed: {failure.summary}"
-                assert not round_.spends_restart or round_.nodes - len(struck) < scenario.low, "a free loss was charged"
-            assert round_.spends_restart or round_.nodes > scenario.low, "a loss below the minimum was free"
+                assert not is_charged or round_.nodes - len(struck) < scenario.low, "a free loss was charged"
+            assert is_charged or round_.nodes > scenario.low, "a loss below the minimum was free"
+            assert not round_.spends_restart or preemptions is None, "a loss spent a restart"
         elif failure:
             assert round_.spends_restart, "a fault was free"
             assert had_bug or struck, f"a failure with no fault: {failure.summary}"
         else:
-            assert not round_.spends_restart, "a resize was charged"
+            assert not is_charged, "a resize was charged"
     if "error.pb" in cluster.result_files():
         assert harmful or None in scenario.arrivals.values(), (
             f"an error, though nothing went wrong: {cluster.result_files()}"
         )
-        assert history.startup_failure or history.restarts > scenario.max_restarts, "an error with restarts left"
+        is_spent = history.restarts > scenario.max_restarts or history.preemptions > (preemptions or 0)
+        assert history.startup_failure or is_spent, "an error with restarts left"

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from ..core import text
 from ..core.protocol import StopReason
 from ..core.records import Failure, History, Kind, Loss, Report, Round, StackDump
-from ..core.settings import Settings, crash_limit, replaces_pods
+from ..core.settings import Settings, crash_limit
 from ..diagnosis import hang
 from .state import State
 
@@ -80,7 +82,9 @@ def lose(round_: Round, losses: Mapping[str, Loss], settings: Settings) -> Round
     )
     # A range that still has its minimum does what it was asked to.
     spends = round_.nodes - len(losses) < settings.min_nodes
-    return replace(round_, failure=failure, spends_restart=spends, succeeded=False)
+    has_budget = settings.max_preemptions is not None
+    charges: dict[str, Any] = {"spends_restart": spends and not has_budget, "spends_preemption": spends and has_budget}
+    return replace(round_, failure=failure, succeeded=False, **charges)
 
 
 def begin(history: History, round_: Round) -> History:
@@ -94,7 +98,8 @@ def begin(history: History, round_: Round) -> History:
 
 def record(history: History, last: Round) -> History:
     restarts = history.restarts - history.rounds[-1].spends_restart + last.spends_restart
-    return replace(history, rounds=[*history.rounds[:-1], last], restarts=restarts)
+    preemptions = history.preemptions - history.rounds[-1].spends_preemption + last.spends_preemption
+    return replace(history, rounds=[*history.rounds[:-1], last], restarts=restarts, preemptions=preemptions)
 
 
 def inherit(history: History, node: str, loss: Loss, settings: Settings, time: float) -> History:
@@ -106,7 +111,7 @@ def inherit(history: History, node: str, loss: Loss, settings: Settings, time: f
 
 def crash_loop(node: str, restarts: int, settings: Settings) -> Failure | None:
     """Ends a pod's restarts before they reach the backoff limit, at which the operator deletes all pods and logs."""
-    if restarts < crash_limit(settings.max_restarts):
+    if restarts < crash_limit(settings.budget):
         return None
     hints = [_OOM_HINT, f"`kubectl logs --previous {node}` has the log of the last crash."]
     return Failure(Kind.BAD_NODE, f"the container of {node} has crashed {restarts} times", node=node, hints=hints)
@@ -114,12 +119,12 @@ def crash_loop(node: str, restarts: int, settings: Settings) -> Failure | None:
 
 def tries_again(history: History, restarts: int, settings: Settings) -> bool:
     """Whether a pod that could not load the task restarts, as others could. After its last try it stays, to say why."""
-    is_replaced = replaces_pods(settings.min_nodes, settings.max_nodes, settings.max_restarts)
-    return bool(history.rounds) and is_replaced and restarts + 1 < crash_limit(settings.max_restarts)
+    return bool(history.rounds) and settings.replaces_pods and restarts + 1 < crash_limit(settings.budget)
 
 
 def is_decided(history: History, settings: Settings) -> bool:
-    return history.succeeded or history.startup_failure is not None or history.restarts > settings.max_restarts
+    is_spent = history.restarts > settings.max_restarts or history.preemptions > (settings.max_preemptions or 0)
+    return history.succeeded or history.startup_failure is not None or is_spent
 
 
 def _is_forgivable(history: History) -> bool:
@@ -127,7 +132,7 @@ def _is_forgivable(history: History) -> bool:
     # Pods that are all evicted at the same step, again and again, look like suspensions too.
     latest = history.rounds[-_MOST_FRUITLESS_SUSPENSIONS - 1 :]
     is_stuck = len(latest) > _MOST_FRUITLESS_SUSPENSIONS and len({each.checkpoint for each in latest} - {None}) <= 1
-    return last is not None and last.spends_restart and is_loss(last) and not is_stuck
+    return last is not None and (last.spends_restart or last.spends_preemption) and is_loss(last) and not is_stuck
 
 
 def may_be_suspension(state: State) -> bool:
@@ -142,7 +147,15 @@ def forgive_suspension(state: State) -> History:
     if state.has_survivor or not _is_forgivable(state.history):
         return state.history
     failure = Failure(Kind.PREEMPTED, "all its pods were stopped, as when a job is suspended")
-    return record(state.history, replace(state.history.rounds[-1], failure=failure, spends_restart=False))
+    last = replace(state.history.rounds[-1], failure=failure, spends_restart=False, spends_preemption=False)
+    return record(state.history, last)
+
+
+def fruitless_losses(history: History) -> int:
+    """How many nodes the job has lost since it first began a round from the checkpoint that it begins from now."""
+    *earlier, current = history.rounds
+    same = itertools.takewhile(lambda each: each.checkpoint in (None, current.checkpoint), reversed(earlier))
+    return sum(map(is_loss, same))
 
 
 def is_quick_failure(round_: Round) -> bool:

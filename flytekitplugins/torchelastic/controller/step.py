@@ -24,7 +24,6 @@ from ..core.protocol import (
     StopRound,
 )
 from ..core.records import Failure, Kind, Loss, Report, Round
-from ..core.settings import replaces_pods
 from ..diagnosis import failure, hang, versions
 from . import failure_policy, scaling_policy
 from . import state as events
@@ -34,6 +33,7 @@ _STACKS_PATIENCE = 5.0
 # Beyond the grace period: settling, dumping stacks, and waiting for killed workers.
 _STOP_MARGIN = 30.0
 _START_PATIENCE = 60.0
+_FRUITLESS_LOSSES = 3
 _IN_ROUND = (Phase.PREPARING, Phase.RUNNING, Phase.STOPPING)
 
 
@@ -187,8 +187,8 @@ class _Step:
     def _finish(self) -> None:
         """Flyte misses the end of a job that was marked Restarting in the same second, as it is while a pod goes."""
         state, settings = self.state, self.settings
-        may_restart = replaces_pods(settings.min_nodes, settings.max_nodes, settings.max_restarts)
-        if state.leaving or not (settings.endpoint and may_restart) or state.now - state.departed_at >= settings.lease:
+        may_restart = settings.endpoint and settings.replaces_pods
+        if state.leaving or not may_restart or state.now - state.departed_at >= settings.lease:
             self._enter(Phase.FINISHED)
 
     def _prepare_round(self, agents: list[int]) -> None:
@@ -227,6 +227,11 @@ class _Step:
                 )
                 self.actions.append(Send(agent, start))
             self.actions.append(Log(INFO, f"Round {round_.number}: {round_.ranks} rank(s) on {round_.nodes} node(s)."))
+            if (lost := failure_policy.fruitless_losses(state.history)) >= _FRUITLESS_LOSSES:
+                advice = "Save more often, and when should_stop() turns true, or use steadier machines."
+                self.actions.append(
+                    Log(WARNING, f"The job has lost nodes {lost} times with no new checkpoint. {advice}")
+                )
         self._enter(Phase.RUNNING)
 
     def _stop(self, name: str, reason: StopReason) -> None:
@@ -292,7 +297,7 @@ class _Step:
         state.quick_failures = (state.quick_failures + 1) * failure_policy.is_quick_failure(round_)
         if round_.failure:
             pause = f" in {seconds:g} s" if (seconds := failure_policy.backoff(state.quick_failures)) else ""
-            used = f" Starting again{pause} ({state.history.restarts} of max_restarts={settings.max_restarts} used)."
+            used = " Starting again{} ({} of {} used).".format(pause, *failure.budget(state.history, settings))
             sequel = "" if failure_policy.is_decided(state.history, settings) else used
             self.actions.append(Log(WARNING, f"{failure.headline(round_).rstrip('.')}.{sequel}"))
         self.actions.append(Save(state.history))

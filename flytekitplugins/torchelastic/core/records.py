@@ -187,6 +187,7 @@ class Round(Record):
     ended: float | None = None
     failure: Failure | None = None
     spends_restart: bool = False
+    spends_preemption: bool = False
     succeeded: bool = False
     checkpoint: int | None = None
     """Tells the checkpoint that it began with from any other."""
@@ -200,6 +201,7 @@ class History(Record):
     rounds: list[Round] = field(default_factory=list)
     """Of a long job, only the first few and the latest."""
     restarts: int = 0
+    preemptions: int = 0
     startup_failure: Failure | None = None
     """What kept the next round from starting."""
     checkpoints: list[Stored] = field(default_factory=list)

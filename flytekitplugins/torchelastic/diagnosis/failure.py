@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..core import text
 from ..core.records import History, Kind, Round
+from ..core.settings import Settings
 
 # With the five lines that flytekit adds, an error stays within 60.
 _MOST_LINES = 54
@@ -18,7 +19,14 @@ def headline(round_: Round) -> str:
     return f"Round {round_.number} failed: {who}{failure.summary}"
 
 
-def message(history: History, max_restarts: int) -> str:
+def budget(history: History, settings: Settings) -> tuple[int, str]:
+    """How much is used of the budget that the last round counts against, and its setting."""
+    if history.rounds[-1].spends_preemption:
+        return history.preemptions, f"max_preemptions={settings.max_preemptions}"
+    return history.restarts, f"max_restarts={settings.max_restarts}"
+
+
+def message(history: History, settings: Settings) -> str:
     cause, earlier = history.cause, history.rounds
     if history.startup_failure:
         first, ending = f"The workers could not start{' again' if earlier else ''}: {cause.summary}", []
@@ -29,7 +37,7 @@ def message(history: History, max_restarts: int) -> str:
         ending = [f"{text.sentence(text.ranks(last.victims))} then failed too."] if last.victims else []
     ending += cause.hints
     if not history.startup_failure and (earlier or cause.kind in (Kind.NODE_LOST, Kind.PREEMPTED)):
-        ending.append(f"No restarts are left (max_restarts={max_restarts}).")
+        ending.append(f"No restarts are left ({budget(history, settings)[1]}).")
     for newest in history.checkpoints[-1:]:
         ending.append(f"The newest checkpoint, of step {newest.step}, is at {newest.uri}")
     if earlier:

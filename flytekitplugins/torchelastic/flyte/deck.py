@@ -112,7 +112,7 @@ def render(config: Elastic, state: State) -> str:
     history, succeeded = state.history, state.history.succeeded
     parts = [
         f"<h2>{'Succeeded' if succeeded else 'Failed'} after {history.last_round} round(s)</h2>",
-        "" if succeeded else f"<h3>Failure</h3><pre>{_text(failure.message(history, config.max_restarts))}</pre>",
+        "" if succeeded else f"<h3>Failure</h3><pre>{_text(failure.message(history, state.settings))}</pre>",
         _rounds(history) if history.rounds else "",
         _nodes(state),
         _settings(config, state.settings),

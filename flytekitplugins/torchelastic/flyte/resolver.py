@@ -32,13 +32,15 @@ class ElasticResolver(TaskResolverMixin):
     def loader_args(self, settings: SerializationSettings, t: Any) -> list[str]:
         config = self._config
         timeouts = ",".join(f"{key}={config.rdzv_configs[key]}" for key in values.RENDEZVOUS_DEFAULTS)
-        own = ["nnodes", str(config.nnodes), "max-restarts", str(config.max_restarts), "timeouts", timeouts]
+        budgets = f"{config.max_restarts},{config.max_preemptions}"
+        own = ["nnodes", str(config.nnodes), "budgets", budgets, "timeouts", timeouts]
         return [*own, "resolver", self._inner.location, *self._inner.loader_args(settings, t)]
 
     def load_task(self, loader_args: list[str]) -> Any:
-        _, nnodes, _, max_restarts, _, timeouts, _, inner, *arguments = loader_args
+        _, nnodes, _, budgets, _, timeouts, _, inner, *arguments = loader_args
         rendezvous = values.rendezvous_text("timeouts", timeouts)
-        config = Elastic(nnodes, max_restarts=int(max_restarts), rdzv_configs=rendezvous)
+        restarts, preemptions = (int(each) if each.isdigit() else None for each in budgets.split(","))
+        config = Elastic(nnodes, max_restarts=restarts or 0, max_preemptions=preemptions, rdzv_configs=rendezvous)
         guard = ResultGuard.of(FlyteContextManager.current_context(), config)
         with guard.importing() if guard else contextlib.nullcontext():
             return load_object_from_module(inner).load_task(loader_args=arguments)

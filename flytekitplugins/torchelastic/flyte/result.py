@@ -34,7 +34,7 @@ from .restarts import StartMark
 from .settings import in_pod, make_settings, node_name
 
 
-def error_of(history: History, max_restarts: int) -> ElasticError:
+def error_of(history: History, settings: Settings) -> ElasticError:
     cause = history.cause
     kind = {
         Kind.EXCEPTION: WorkerError,
@@ -44,9 +44,7 @@ def error_of(history: History, max_restarts: int) -> ElasticError:
         Kind.BAD_NODE: RetryableError,
         Kind.ABSENT: JoinTimeoutError,
     }.get(cause.kind, WorkerLostError)
-    return kind(
-        failure.message(history, max_restarts), cause.time or None, cause.code, cause.rank or 0, cause.exit_code
-    )
+    return kind(failure.message(history, settings), cause.time or None, cause.code, cause.rank or 0, cause.exit_code)
 
 
 class ResultGuard:
@@ -162,7 +160,7 @@ class ResultGuard:
         if state is None:
             raise SystemExit(0)
         if state.history.cause != problem:
-            self.error = error_of(state.history, self._settings.max_restarts)
+            self.error = error_of(state.history, self._settings)
 
 
 def _write_error(file: Path, error: ElasticError) -> None:

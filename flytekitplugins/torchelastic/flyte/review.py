@@ -50,6 +50,8 @@ def warnings_for(task: Definition) -> Iterator[str]:
         yield "run_policy has no effect with nnodes=1, a plain pod. Use @task(timeout=..., retries=...) there."
     elif config.run_policy is not None:
         yield from _about_run_policy(config, config.run_policy)
+    if config.max_preemptions is not None and config.nnodes == 1:
+        yield "max_preemptions has no effect with nnodes=1, a plain pod. Flyte runs that again after a preemption."
     if task.explicit_template is not None:
         yield from _about_platform(config, task.explicit_template)
     if config.dshm_size_limit and values.size_in_bytes(config.dshm_size_limit) < _LEAST_SHM:
@@ -87,9 +89,9 @@ def _about_run_policy(config: Elastic, policy: RunPolicy) -> Iterator[str]:
         )
         yield f"run_policy.ttl_seconds_after_finished={ttl} {cost}. For example: ttl_seconds_after_finished=600"
     low, high = values.node_range("nnodes", config.nnodes)
-    if (limit := policy.backoff_limit) is not None and not replaces_pods(low, high, config.max_restarts):
+    if (limit := policy.backoff_limit) is not None and not replaces_pods(low, high, config._budget):
         yield f"run_policy.backoff_limit={limit} has no effect, as no container restarts. Set max_restarts instead."
-    elif limit is not None and limit < (safe := safe_backoff_limit(high, config.max_restarts)):
+    elif limit is not None and limit < (safe := safe_backoff_limit(high, config._budget)):
         yield (
             f"run_policy.backoff_limit={limit} lets the operator end the job, with no error and no logs, while it "
             f"could still go on. Leave it out, or give at least {safe}."
@@ -107,7 +109,7 @@ def _about_platform(config: Elastic, template: PodTemplate) -> Iterator[str]:
     if policy not in (None, "Never"):
         cost = "is replaced in a PyTorchJob" if is_job else "starts a finished or failed task again, unseen by Flyte"
         yield f"its pod_template's restart_policy={policy!r} {cost}. Use max_restarts and @task(retries=...)."
-    is_replaced = replaces_pods(*values.node_range("nnodes", config.nnodes), config.max_restarts)
+    is_replaced = replaces_pods(*values.node_range("nnodes", config.nnodes), config._budget)
     if is_job and is_replaced and getattr(spec, "active_deadline_seconds", None):
         yield "its pod_template's active_deadline_seconds ends pods, which are then replaced. Use @task(timeout=...)."
 

@@ -26,7 +26,7 @@ from ..controller.state import State
 from ..core.blobs import Blobs
 from ..core.log import log
 from ..core.records import Check, Failure, Kind, NodeInfo
-from ..core.settings import Settings, replaces_pods
+from ..core.settings import Settings
 from ..diagnosis import gpus, machine
 from ..diagnosis.hints import Advisor
 from ..errors import ElasticError, RetryableError
@@ -183,11 +183,10 @@ def _start_method(config: Elastic, settings: Settings, workers: int) -> str:
     if wanted != "fork" and not settings.in_pod and (patched := active_patch()):
         log.info("A test has patched %r, so the workers start with 'fork', and see that too.", patched)
         wanted = "fork"
-    if wanted == "forkserver" and settings.in_pod and workers == 1 and not config.preload:
-        # A lone worker shares the server's memory with no other, so the server is worth it only for fast restarts.
-        may_restart = replaces_pods(settings.min_nodes, settings.max_nodes, settings.max_restarts)
-        if not may_restart or (machine.memory_limit() or _AMPLE_MEMORY) < _AMPLE_MEMORY:
-            return "spawn"
+    # A lone worker shares the server's memory with no other, so the server is worth it only for fast restarts.
+    is_lone = wanted == "forkserver" and settings.in_pod and workers == 1 and not config.preload
+    if is_lone and (not settings.replaces_pods or (machine.memory_limit() or _AMPLE_MEMORY) < _AMPLE_MEMORY):
+        return "spawn"
     if wanted == "forkserver" and sys.platform != "linux":
         # macOS's own libraries are not safe to use after a fork.
         return "spawn"
@@ -224,7 +223,7 @@ def _conclude(task: Definition, ctx: FlyteContext, state: State, folders: list[P
         cause = _users_exception(history.cause, folders) if is_local else None
         for each in folders:
             shutil.rmtree(each, ignore_errors=True)
-        raise error_of(history, task.config.max_restarts) from cause
+        raise error_of(history, state.settings) from cause
     if (files / "0.ignored").exists():
         raise IgnoreOutputs("Rank 0 raised IgnoreOutputs.")
     return _result(ctx, files / "0.result") if task.has_outputs else None

@@ -51,6 +51,7 @@ def make_settings(
         max_nodes=high if is_job else low,
         max_restarts=config.max_restarts,
         hang_timeout=cast("float | None", config.hang_timeout),
+        max_preemptions=config.max_preemptions,
         keep_checkpoints=config.keep_checkpoints,
         grace=Settings.grace if grace is None else grace,
         shares_store=environment.get("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") != "1",
