@@ -29,6 +29,10 @@ class Calls:
                 self._file("stopped").touch()
             return self._count >= self._stop_at
 
+    @property
+    def has_stopped(self) -> bool:
+        return self._count >= self._stop_at
+
     def _agree(self, fd: int) -> None:
         with open(fd) as orders:
             orders.readline()
@@ -44,6 +48,10 @@ _calls: Calls | None = None
 def enter(file: Callable[[str], Path]) -> None:
     global _calls
     _calls = Calls(file)
+
+
+def has_stopped() -> bool:
+    return _calls is not None and _calls.has_stopped
 
 
 def should_stop() -> bool:

@@ -1,0 +1,62 @@
+"""`run_script`: a program that was written for torchrun, as the body of a task."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import runpy
+import sys
+from collections.abc import Iterable, Iterator
+
+from .stopping import has_stopped
+
+
+def _words(arguments: Iterable[object]) -> Iterator[str]:
+    for each in arguments:
+        if isinstance(each, list | tuple):
+            yield from _words(each)
+        elif each is None:
+            raise TypeError("run_script: an argument is None. Leave it out, along with its option.")
+        else:
+            # A FlyteFile downloads itself when it is asked for its path.
+            yield os.fspath(each) if isinstance(each, os.PathLike) else str(each)
+
+
+def _is_module(name: str) -> bool:
+    try:
+        return all(map(str.isidentifier, name.split("."))) and importlib.util.find_spec(name) is not None
+    except ModuleNotFoundError as error:
+        # The package is there if it is one of its own imports that is missing.
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        return False
+
+
+def run_script(script: str | os.PathLike, *args: object) -> None:
+    """Runs a file, or a module by name, as `__main__` in this worker, as torchrun would. Exit code 0 returns.
+
+    A relative path is looked for in the working directory, and then beside the caller's file.
+    """
+    name, beside = os.fspath(script), os.path.dirname(sys._getframe(1).f_globals.get("__file__") or "")
+    file = next(filter(os.path.isfile, (name, os.path.join(beside, name))), None)
+    if file is None and (name.endswith(".py") or not _is_module(name)):
+        raise FileNotFoundError(
+            f"run_script: {name!r} is no file in {os.getcwd()} or {beside}, and no module. Flyte ships only the files "
+            "that the task imports: use `pyflyte run --copy all`, or put it in the image. Give each argument by "
+            'itself. For example: run_script("train.py", "--epochs", 3)'
+        )
+    argv, path = sys.argv[:], sys.path[:]
+    sys.argv[:] = [name, *_words(args)]
+    sys.path.insert(0, os.path.dirname(os.path.realpath(file)) if file else os.getcwd())
+    # Hydra would print an exception and exit, which leaves the task's error with no cause.
+    os.environ.setdefault("HYDRA_FULL_ERROR", "1")
+    try:
+        if file:
+            runpy.run_path(os.path.abspath(file), run_name="__main__")
+        else:
+            runpy.run_module(name, run_name="__main__", alter_sys=True)
+    except SystemExit as exit_:
+        if exit_.code not in (None, 0) or has_stopped():
+            raise
+    finally:
+        sys.argv[:], sys.path[:] = argv, path
