@@ -121,3 +121,30 @@ def test_a_size_is_a_positive_kubernetes_quantity_or_its_error_shows_one(text):
         size = Elastic(dshm_size_limit=str(error).rpartition("=")[2].strip("'")).dshm_size_limit
     assert re.fullmatch(r"\+?(\d+\.?\d*|\.\d+)([KMGTPE]i|[kMGTPE]|[eE]\+?\d+)?", size)
     assert values.size_in_bytes(size) >= 1
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"), [(" ALL", "all"), (0, (0,)), ("8, 0", (0, 8)), ({1, 0}, (0, 1)), (range(2), (0, 1)), ([], ())]
+)
+def test_log_ranks_as_people_type_it(given, meant):
+    assert Elastic(log_ranks=given).log_ranks == meant
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("log_ranks", each) for each in ("first", "", -1, True, [0.5])]
+    + [("keep_checkpoints", 0), ("max_preemptions", -1), ("max_preemptions", "many")],
+)
+def test_a_bad_value_of_a_later_field_is_named_with_an_example(field, value):
+    with pytest.raises(ValueError, match=f"{field}=.*For example: {field}="):
+        Elastic(**{field: value})
+
+
+@pytest.mark.slow
+def test_a_type_checker_catches_a_misspelt_choice_and_accepts_a_list(tmp_path):
+    api = pytest.importorskip("mypy.api")
+    (file := tmp_path / "flow.py").write_text(
+        "from flytekitplugins.torchelastic import Elastic\n"
+        "Elastic(preload=['lightning'], nproc_per_node='gpu', log_ranks=[0])\nElastic(start_method='forkservr')\n"
+    )
+    assert [line.split(":")[1] for line in api.run([str(file)])[0].splitlines() if ": error" in line] == ["3"]

@@ -1,7 +1,16 @@
+import random
+import re
 from html.parser import HTMLParser
 
+import pytest
+
+from flytekitplugins.torchelastic import report
+from flytekitplugins.torchelastic.core import progress
+from flytekitplugins.torchelastic.core.records import History, Round, Steps
+from flytekitplugins.torchelastic.diagnosis.summary import time_spent
+from flytekitplugins.torchelastic.flyte.charts import line_chart
 from tests.harness import operator
-from tests.harness.flyte import Attempt
+from tests.harness.flyte import Attempt, wait_until
 
 
 class Page(HTMLParser):
@@ -33,8 +42,62 @@ def test_a_failed_job_has_one_page_with_its_story_and_the_users_text_as_text(ela
     for part in (
         "Failed after 2 round(s)",
         "<script>alert(1)</script>",
-        "Time lost",
+        "starting and restarting: ",
         "job-worker-1|",
         "join_timeout|123|",
     ):
         assert part in page.text
+
+
+def test_a_running_job_has_a_page_with_charts_across_restarts_and_keeps_the_users_own(elastic, tmp_path):
+    body = """
+        from flytekitplugins.torchelastic import get_checkpoint, report, save_checkpoint
+        start = get_checkpoint().step if attempt else 0
+        for step in range(start + 1, 1001):
+            report(step, loss=torch.tensor([1 / step], requires_grad=True), name="text", **{"<b>": float("nan")})
+            if step == 300:
+                save_checkpoint({"x": 1}, step, tag="<i>").result()
+            assert attempt or step < 500
+        Deck("mine", "so far").publish()
+        while not Path(folder, "release").exists():
+            time.sleep(0.05)
+        """
+    work = elastic(body, "None", "folder: str", "enable_deck=True", max_restarts=1)
+    with operator.Job(attempt := Attempt(tmp_path, work, {"folder": str(tmp_path)})) as job:
+        job.start()
+        deck = attempt.prefix / "deck.html"
+        html = wait_until(lambda: deck.exists() and "Step 1000" in (text := deck.read_text()) and text, "the page")
+        (tmp_path / "release").touch()
+        assert job.finish().outputs == {}
+    page = Page(html)
+    assert "so far" in html and html.count('class="line"') == 2 and not {"b", "i"} & set(page.tags)
+    for part in ("Running round 2 on 1 node(s)", "loss=0.001", "1 to 500|", "301 to 1000|", "300|<i>|", "step-300-"):
+        assert part in page.text
+    assert "Succeeded after 2" in deck.read_text() and job.log().count("name is not one number") == 2
+    summary = r"The job succeeded after [\d.]+ s: 2 round\(s\); step 1000; .*% steps done again; newest checkpoint: "
+    assert re.search(summary, job.log().splitlines()[-1])
+
+
+def test_a_million_steps_in_a_hundred_rounds_make_a_small_chart_with_the_right_means():
+    chance, charts = random.Random(0), {}
+    for number in range(100):
+        series = progress.Series()
+        for step in range(number * 10_000, (number + 1) * 10_000):
+            series.add(step, step + chance.random())
+        assert all(step - series.stride < value < step + 1 for step, value in series.points)
+        charts = progress.join(charts, progress.charts_of(progress.Progress(0, metrics={"x": series}), number))
+    steps = [step for step, _, _ in charts["x"]]
+    assert min(steps) < 10_000 and max(steps) == 999_999 and len(line_chart("x", charts["x"])) < 15_000
+
+
+def test_where_the_time_went():
+    first = Round(1, 1, 1, 0, 110, steps=Steps(1, 100, startup=5, until=110, saving=5))
+    second = Round(2, 1, 1, 120, steps=Steps(81, 130, startup=10, until=60))
+    assert time_spent(History([first, second]), 180) == pytest.approx(
+        {"training": 130, "saving": 5, "starting and restarting": 25, "steps done again": 20}
+    )
+
+
+def test_outside_a_task_report_does_nothing_and_says_so_once(capfd):
+    report(1, loss=1), report(2)
+    assert capfd.readouterr().err.count("outside an elastic task") == 1

@@ -3,13 +3,16 @@
 from flytekitplugins.kfpytorch import CleanPodPolicy, RunPolicy
 
 # Fast registration ships only the modules that are imported, and in the pod they hide the image's copy of the package.
-# So every module is imported here, and none of them imports torch until it is used.
+# So every module but the two callbacks' is imported here, and none of them imports torch until it is used.
 from . import cli, doctor, task  # noqa: F401
 from .checkpoint.loading import Checkpoint
 from .config import Elastic
 from .errors import ElasticError, RetryableError, WorkerError
+from .flyte import callbacks  # noqa: F401
 from .flyte.checkpoints import get_checkpoint
+from .worker.reporting import report
 from .worker.saving import save_checkpoint
+from .worker.script import run_script
 from .worker.stopping import should_stop
 
 __all__ = [
@@ -21,6 +24,8 @@ __all__ = [
     "RunPolicy",
     "WorkerError",
     "get_checkpoint",
+    "report",
+    "run_script",
     "save_checkpoint",
     "should_stop",
 ]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import timedelta
-from typing import Any
+from typing import Any, Literal, cast
 
 from flytekit import PodTemplate
 from flytekit.extend import TaskPlugins
@@ -39,12 +40,13 @@ class Elastic(StockElastic):
         preload: More modules for the fork server to import once.
         preflight: Whether to check the environment before the workers start.
         keep_checkpoints: How many of the newest whole checkpoints stay. The newest of each tag stays too.
+        log_ranks: `"all"` or some ranks: only these print, each line with its rank in front. `None`: all, unmarked.
         max_preemptions: A budget of its own for lost and preempted nodes. `None`: they spend `max_restarts`.
     """
 
     nnodes: int | str = 1
-    nproc_per_node: int | str = 1
-    start_method: str = "forkserver"
+    nproc_per_node: int | Literal["auto", "gpu"] = 1
+    start_method: Literal["forkserver", "spawn", "fork"] = "forkserver"
     monitor_interval: float | timedelta = 0.1
     max_restarts: int = 0
     rdzv_configs: dict[str, Any] = field(default_factory=dict)
@@ -53,14 +55,15 @@ class Elastic(StockElastic):
     _: KW_ONLY
     dshm_size_limit: str | int | None = None
     dshm_mount_path: str = pod.SHM_PATH
-    dshm_medium: str = "Memory"
+    dshm_medium: Literal["Memory", ""] = "Memory"
     primary_container_name: str = pod.JOB_CONTAINER
     nccl_async_error_handling: bool | None = True
     collective_timeout: float | timedelta | None = 600
     hang_timeout: float | timedelta | None = None
-    preload: tuple[str, ...] = ()
+    preload: Sequence[str] = ()
     preflight: bool = True
     keep_checkpoints: int = 2
+    log_ranks: Literal["all"] | int | Collection[int] | None = None
     max_preemptions: int | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -89,12 +92,12 @@ class Elastic(StockElastic):
         keyword = str(self.nproc_per_node).strip().lower()
         by_keyword = keyword in ("auto", "gpu")
         self.nproc_per_node = (
-            keyword
+            cast(Any, keyword)
             if by_keyword
             else values.count("nproc_per_node", self.nproc_per_node, 1, "gpu", values.MOST_WORKERS)
         )
         methods = {method: method for method in ("forkserver", "spawn", "fork")}
-        self.start_method = values.choice("start_method", self.start_method, methods)
+        self.start_method = cast(Any, values.choice("start_method", self.start_method, methods))
         self.monitor_interval = values.seconds("monitor_interval", self.monitor_interval, 0.1)
         self.max_restarts = values.count("max_restarts", self.max_restarts, 0, 3)
         given = values.rendezvous("rdzv_configs", {} if self.rdzv_configs is None else self.rdzv_configs)
@@ -109,6 +112,8 @@ class Elastic(StockElastic):
         self.preload = values.module_names("preload", self.preload)
         self.preflight = values.flag("preflight", self.preflight)
         self.keep_checkpoints = values.count("keep_checkpoints", self.keep_checkpoints, 1, 2)
+        if self.log_ranks is not None:
+            self.log_ranks = cast(Any, values.ranks("log_ranks", self.log_ranks))
         if self.max_preemptions is not None:
             self.max_preemptions = values.count("max_preemptions", self.max_preemptions, 0, 20)
 
@@ -117,7 +122,7 @@ class Elastic(StockElastic):
         if self.dshm_size_limit is not None:
             self.dshm_size_limit = values.size("dshm_size_limit", self.dshm_size_limit)
         self.dshm_mount_path = values.mount_path("dshm_mount_path", self.dshm_mount_path)
-        self.dshm_medium = values.choice("dshm_medium", self.dshm_medium, {"memory": "Memory", "": ""})
+        self.dshm_medium = cast(Any, values.choice("dshm_medium", self.dshm_medium, {"memory": "Memory", "": ""}))
         self.primary_container_name = values.container_name("primary_container_name", self.primary_container_name)
         if self.nccl_async_error_handling is not None:
             self.nccl_async_error_handling = values.flag("nccl_async_error_handling", self.nccl_async_error_handling)

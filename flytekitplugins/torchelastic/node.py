@@ -67,6 +67,10 @@ class Node:
         """The job state's version that holds a challenge, and how long it has stood."""
         self._gone: tuple[Owner, Loss] | None = None
 
+    @property
+    def state(self) -> State | None:
+        return self._server.state if self._leading and not self._leading.done() else None
+
     async def run(self) -> State | None:
         """The controller's last state, if this process is to `store` the result. None if that is stored already."""
         marks = (self.blobs, self.checkpoint_prefix, self.agents[0].id)

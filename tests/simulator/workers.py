@@ -77,6 +77,9 @@ class Group:
     def activity(self):
         return Activity()
 
+    def progress(self):
+        return None
+
     async def changed(self):
         await self._changes.wait()
 

@@ -11,6 +11,7 @@ from typing import Protocol, cast
 from ..core.concurrency import Changes, Clock, Shutdown, first
 from ..core.log import log
 from ..core.network import Connection
+from ..core.progress import Progress
 from ..core.protocol import (
     Copied,
     Counted,
@@ -19,6 +20,7 @@ from ..core.protocol import (
     Hello,
     Message,
     NoMoreSaves,
+    Reported,
     RoundEnded,
     Settled,
     Stacks,
@@ -41,6 +43,7 @@ _SETTLE = {StopReason.PEER: 5.0, StopReason.TIMEOUT: 1.0}
 _REASONS = {Kind.STOPPED: StopReason.STOPPED, Kind.TIMEOUT: StopReason.TIMEOUT, Kind.PEER: StopReason.PEER}
 _MAY_SAVE = {StopReason.STOPPED, StopReason.RESIZE}
 _FAULT_GRACE = 2.0
+_PROGRESS_INTERVAL = 2.0
 # Breaking a start off costs the fork server, and a healthy start is over sooner.
 _ABANDON_START_AFTER = 10.0
 
@@ -57,6 +60,9 @@ class WorkerGroup(Protocol):
     @property
     def alive(self) -> bool: ...
     def activity(self) -> Activity: ...
+    def progress(self) -> Progress | None:
+        """That of the lowest rank that reports, if it has changed."""
+
     def terminate(self, may_save: bool) -> bool:
         """Signals the ranks, less those that may save and call `should_stop`. Returns whether none was signalled."""
 
@@ -220,6 +226,16 @@ class Agent:
             self._announce_saves(group)
             await self._launcher.uploads.changed()
 
+    def _announce_progress(self, group: WorkerGroup) -> None:
+        if progress := group.progress():
+            self._connection.send(Reported(progress))
+
+    async def _watch_progress(self, group: WorkerGroup, round_: StartRound) -> None:
+        while True:
+            # Another node's counts only if rank 0's reports nothing, and a job may have hundreds.
+            await asyncio.sleep(REMINDER_INTERVAL if round_.node_rank else _PROGRESS_INTERVAL)
+            self._announce_progress(group)
+
     async def _work(self) -> Ending:
         while not self._shutdown.is_requested:
             await first(self._await_round(), self._shutdown.requested())
@@ -256,8 +272,9 @@ class Agent:
         if group is None:
             return Report(Loss.PREEMPTED if self._shutdown.is_requested else None)
         self._send_status()
-        report = await first(self._attend(group), self._watch_saves(group))
+        report = await first(self._attend(group), self._watch_saves(group), self._watch_progress(group, round_))
         self._announce_saves(group)
+        self._announce_progress(group)
         return report
 
     async def _attend(self, group: WorkerGroup) -> Report:

@@ -274,9 +274,7 @@ def _reaped() -> Iterator[tuple[int, int]]:
 def _end_descendants() -> None:
     since = time.monotonic()
     while (found := processes.descendants(os.getpid())).all and (waited := time.monotonic() - since) < 4:
-        processes.send(
-            found.all if waited > processes.CLEANER_PATIENCE else found.programs + found.helpers, signal.SIGKILL
-        )
+        found.kill(waited)
         time.sleep(0.005)
     list(_reaped())
 

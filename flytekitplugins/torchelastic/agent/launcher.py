@@ -18,6 +18,7 @@ from ..worker import serialization
 from ..worker.assignment import Assignment, Setup
 from . import processes
 from .fork_server import ForkServer
+from .output import Output
 from .uploader import Uploader
 from .worker_group import Workers
 
@@ -65,9 +66,10 @@ class ProcessLauncher:
             serialization.dump(job, job.file("assignment"))
             job.file("outcome.draft").write_bytes(bytes(_OUTCOME_SIZE))
         self.uploads.begin_round(round_, jobs)
+        output = None if self.setup.log_ranks is None else Output(jobs, self.setup.log_ranks)
         while (pids := await self.server.start([str(job.file("assignment")) for job in jobs])) is None:
             await self.server.ready()
-        return Workers(self.server, jobs, pids, self.node.name, self.advisor, self.monitor_interval)
+        return Workers(self.server, jobs, pids, self.node.name, self.advisor, self.monitor_interval, output)
 
     def _assign(self, round_: StartRound, store_host: str, local_rank: int) -> Assignment:
         rank = round_.first_rank + local_rank

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import psutil
 
 # torch's waits 2 s for new clients first.
-CLEANER_PATIENCE = 3.5
+_CLEANER_PATIENCE = 3.5
 _CLEANERS = ("resource_tracker import main", "torch_shm_manager")
 _HELPERS = ("from multiprocessing.spawn import", "from multiprocessing.forkserver import")
 
@@ -27,6 +28,9 @@ class Descendants:
     @property
     def all(self) -> list[psutil.Process]:
         return self.programs + self.helpers + self.cleaners
+
+    def kill(self, waited: float) -> None:
+        send(self.all if waited > _CLEANER_PATIENCE else self.programs + self.helpers, signal.SIGKILL)
 
 
 def command(process: psutil.Process) -> str:

@@ -9,11 +9,13 @@ import os
 import signal
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
 from ..core import text
 from ..core.log import log
+from ..core.progress import Progress
 from ..core.protocol import Counted
 from ..core.records import Activity, Failure, Kind, Sample, StackDump
 from ..diagnosis import hang, stacks
@@ -22,6 +24,7 @@ from ..worker.assignment import Assignment
 from ..worker.main import STACK_SIGNAL, Outcome
 from . import processes
 from .fork_server import ForkServer
+from .output import Output
 
 EXIT_PATIENCE = 1800.0
 _EXIT_REMINDER = 30.0
@@ -59,11 +62,19 @@ class _Worker:
 
 class Workers:
     def __init__(
-        self, server: ForkServer, jobs: list[Assignment], pids: list[int], node: str, advisor: Advisor, interval: float
+        self,
+        server: ForkServer,
+        jobs: list[Assignment],
+        pids: list[int],
+        node: str,
+        advisor: Advisor,
+        interval: float,
+        output: Output | None,
     ) -> None:
         self._server, self._node, self._advisor, self._interval = server, node, advisor, interval
         self._workers = [_Worker(job, pid) for job, pid in zip(jobs, pids, strict=True)]
-        self._stopping = False
+        self._stopping, self._output = False, output
+        self._reported: object = None
         self._callers: list[_Worker] | None = None
         """Once the round stops, the ranks that learn of it through `should_stop`."""
         self._programs: list[psutil.Process] = []
@@ -141,6 +152,9 @@ class Workers:
             outcome.failure = Failure(Kind.EXIT, summary, job.rank, time=time.time())
         if outcome.failure:
             outcome.failure.node = self._node
+            if self._output and (lines := self._output.last_lines(job.rank)):
+                told = ["Its last output, which log_ranks hides:", *(f"  {line}" for line in lines)]
+                outcome.failure.detail = "\n".join([*outcome.failure.detail.splitlines(), *told])
             outcome.failure.hints += self._advisor.hints(outcome.failure)
         self._advisor.check_memory(f"Rank {job.rank} {outcome.failure.summary if outcome.failure else 'returned'}")
 
@@ -152,6 +166,17 @@ class Workers:
             if each.returned_at
         }
         return hang.activity(running, returned, time.monotonic())
+
+    def progress(self) -> Progress | None:
+        found = None
+        for file in filter(Path.exists, (each.job.file("progress") for each in self._workers)):
+            # A rank that only saves has no step.
+            if (own := Progress.from_json(file.read_text())).steps.last is not None:
+                found = own
+                break
+            found = found or own
+        known, self._reported = self._reported, found and found.steps
+        return found if self._reported != known else None
 
     async def stack_dumps(self) -> list[StackDump]:
         """Where the running ranks are now. The stacks come from a signal handler, so they need no GIL."""
@@ -229,9 +254,10 @@ class Workers:
             for worker in self._workers:
                 if worker.alive:
                     worker.send(signal.SIGKILL)
-            victims = found.all if waited > processes.CLEANER_PATIENCE else found.programs + found.helpers
-            processes.send(victims, signal.SIGKILL)
+            found.kill(waited)
             await self._poll(0.01)
+        if self._output:
+            self._output.close()
 
 
 def _outcome(worker: _Worker, written: set[str], exit_: tuple[int, float] | None) -> Outcome | None:

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, field
 from enum import Enum
 
+from ..core.progress import Charts, Progress
 from ..core.protocol import Counted, Hello, Message, Status, StopReason
 from ..core.records import Failure, History, NodeInfo, Report, StackDump, Stored
 from ..core.settings import Settings
@@ -65,8 +66,14 @@ class State:
     """How often in a row each node has gone soon after it came."""
     quick_failures: int = 0
     """How many rounds in a row have failed soon after their start, with no new checkpoint."""
+    first_round: int = 0
+    """Under this controller."""
+    charts: Charts = field(default_factory=dict)
+    """Of its earlier rounds."""
 
     # The current or last round.
+    progress: Progress | None = None
+    progress_logged_at: float = -math.inf
     participants: dict[int, NodeInfo] = field(default_factory=dict)
     reports: dict[int, Report] = field(default_factory=dict)
     reasons: tuple[tuple[str, StopReason], ...] = ()

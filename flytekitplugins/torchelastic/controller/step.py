@@ -8,13 +8,14 @@ import zlib
 from dataclasses import replace
 from logging import INFO, WARNING
 
-from ..core import text
+from ..core import progress, text
 from ..core.protocol import (
     Counted,
     DumpStacks,
     Heartbeat,
     Hello,
     Message,
+    Reported,
     RoundEnded,
     Stacks,
     StartRound,
@@ -34,6 +35,7 @@ _STACKS_PATIENCE = 5.0
 _STOP_MARGIN = 30.0
 _START_PATIENCE = 60.0
 _FRUITLESS_LOSSES = 3
+_PROGRESS_INTERVAL = 30.0
 _IN_ROUND = (Phase.PREPARING, Phase.RUNNING, Phase.STOPPING)
 
 
@@ -136,12 +138,25 @@ class _Step:
                 self._stop(member.name, reason)
             case Counted() if is_busy:
                 state.counts = state.counts | {agent: message}
+            case Reported(reported) if is_busy:
+                self._note_progress(reported)
             case Stacks(dumps):
                 state.stacks = state.stacks | {agent: dumps}
             case RoundEnded(report) if is_busy:
                 state.reports = state.reports | {agent: report}
                 state.members[agent] = replace(state.members[agent], status=Status(leaving=status.leaving))
         return True
+
+    def _note_progress(self, reported: progress.Progress) -> None:
+        """The lowest rank that reports stands for the job."""
+        state, known = self.state, self.state.progress
+        if known and (known.steps.last is None, known.rank) < (reported.steps.last is None, reported.rank):
+            return
+        state.progress = reported
+        state.history = failure_policy.record(state.history, replace(state.history.rounds[-1], steps=reported.steps))
+        if reported.steps.last is not None and state.now - state.progress_logged_at >= _PROGRESS_INTERVAL:
+            state.progress_logged_at = state.now
+            self.actions.append(Log(INFO, text.redact(reported.summary())))
 
     def _remove(self, agent: int, loss: Loss) -> None:
         state, member = self.state, self.state.members[agent]
@@ -196,6 +211,8 @@ class _Step:
         state.participants = {agent: state.members[agent].hello.node for agent in agents}
         state.reports, state.reasons, state.finding, state.stalled = {}, (), None, False
         state.report_wait_at, state.stacks_asked_at, state.counts = hang.REPORT_AFTER, None, {}
+        state.charts = progress.join(state.charts, progress.charts_of(state.progress, state.history.last_round))
+        state.progress, state.first_round = None, state.first_round or state.history.last_round + 1
         nodes = list(state.participants.values())
         known, state.differences = state.differences, versions.differences(nodes)
         self.actions += [Log(WARNING, line) for line in state.differences if line not in known]

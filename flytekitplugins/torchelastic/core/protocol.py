@@ -7,6 +7,7 @@ import json
 from dataclasses import dataclass, field
 from enum import Enum
 
+from .progress import Progress
 from .records import Activity, Failure, NodeInfo, Part, Record, Report, StackDump, Stored
 
 
@@ -108,6 +109,11 @@ class Counted(Message):
 class StopAt(Message):
     call: int
     """0 if a rank has returned, and so can stop at none. The others then finish too."""
+
+
+@dataclass(frozen=True)
+class Reported(Message):
+    progress: Progress
 
 
 @dataclass(frozen=True)

@@ -179,6 +179,19 @@ class Stored(Record):
 
 
 @dataclass(frozen=True)
+class Steps(Record):
+    """What a rank has reported in a round. Times are seconds, from the rank's start."""
+
+    first: int | None = None
+    last: int | None = None
+    startup: float = 0.0
+    """When it reported first."""
+    until: float = 0.0
+    """When it reported last."""
+    saving: float = 0.0
+
+
+@dataclass(frozen=True)
 class Round(Record):
     number: int
     nodes: int
@@ -194,6 +207,7 @@ class Round(Record):
     victims: list[int] = field(default_factory=list)
     """The ranks that failed too, after the cause."""
     evidence: list[str] = field(default_factory=list)
+    steps: Steps = field(default_factory=Steps)
 
 
 @dataclass(frozen=True)

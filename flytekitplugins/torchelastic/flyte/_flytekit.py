@@ -18,7 +18,7 @@ from ..core.retry import async_retrying, remote_call
 
 
 class FixedConfig:
-    """Refuses `with_overrides(task_config=...)`, which assigns to `_task_config` of the shared task object."""
+    """flytekit's `with_overrides(task_config=...)` assigns to the task object, which all its nodes share."""
 
     name: str
 
@@ -30,10 +30,17 @@ class FixedConfig:
     def _task_config(self, config: Any) -> None:
         if config != self.__dict__.setdefault("_task_config", config):
             raise ValueError(
-                f"Task {self.name}: with_overrides(task_config=...) cannot take effect, because each pod reads the "
-                "config from the task's own definition. Define a second task with the other config, "
-                "for example: @task(task_config=Elastic(nnodes=4))"
+                f"Task {self.name}: with_overrides(task_config=...) cannot take effect on a map task. Define a second "
+                "task with the other config, for example: @task(task_config=Elastic(nnodes=4))"
             )
+
+
+def rename(task: Any, name: str) -> None:
+    task._name = name
+
+
+def replace_entity(node: Node, task: Any) -> None:
+    node._flyte_entity = task
 
 
 def template_override(node: Node) -> PodTemplate | None:
@@ -79,10 +86,23 @@ def wait_out_outages(files: FileAccessProvider, seconds: float) -> None:
         setattr(files, method, _Transfer(files, method, seconds))
 
 
-def write_deck(name: str, params: ExecutionParameters) -> None:
+def write_deck(name: str, params: Any) -> None:
+    """`params` needs only `decks` and `output_metadata_prefix`."""
     from flytekit.deck.deck import _output_deck
 
     _output_deck(name, params)
+
+
+def after_writing_deck(action: Callable[[], None]) -> None:
+    from flytekit.deck import deck
+
+    write = deck._output_deck
+
+    def written(task_name: str, new_user_params: ExecutionParameters) -> None:
+        write(task_name, new_user_params)
+        action()
+
+    deck._output_deck = written
 
 
 def route_downloads(through: Callable[[str, Callable[[], object]], None]) -> None:

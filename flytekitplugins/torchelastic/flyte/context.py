@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -118,6 +119,9 @@ class TaskContext:
         FlyteContextManager.current_context()
         self._entered = FlyteContextManager.push_context(context)
         return checkpoints.blobs
+
+    def on_publish(self, action: Callable[[], None]) -> None:
+        _flytekit.after_writing_deck(action)
 
     def decks(self) -> list[Any]:
         return self._entered.user_space_params.decks

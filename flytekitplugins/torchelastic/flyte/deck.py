@@ -1,18 +1,21 @@
-"""The job's page in Flyte's deck. It loads nothing, and every text in it goes through `_text`."""
+"""The job's page in Flyte's deck. It loads nothing, and every text in it goes through `escaped`."""
 
 from __future__ import annotations
 
 import dataclasses
-import html
 import itertools
+import time
 from collections.abc import Iterable, Sequence
 
 from ..config import Elastic
-from ..controller.state import State
+from ..controller.state import Phase, State
+from ..core import text
+from ..core.progress import Charts
 from ..core.records import History, Round
 from ..core.settings import Settings
-from ..core.text import natural, redact
-from ..diagnosis import failure
+from ..core.text import natural
+from ..diagnosis import failure, summary
+from .charts import escaped, line_chart, time_bar
 
 _STYLE = """
 .elastic { font: 14px/1.5 system-ui, sans-serif; color: #1f2328; width: min(960px, 92vw); text-align: left }
@@ -21,24 +24,36 @@ _STYLE = """
 .elastic th, .elastic td { border-bottom: 1px solid #d8dee4; padding: 4px 12px 4px 0; text-align: left;
   vertical-align: top; overflow-wrap: break-word; max-width: 560px }
 .elastic pre { background: #f6f8fa; padding: 12px; white-space: pre-wrap; overflow-wrap: anywhere; font-size: 12px }
+.elastic .chart { width: 49%; font-size: 12px }
+.elastic .line { fill: none; stroke-width: 1.5; stroke-linecap: round; stroke-linejoin: round }
 """
-_COLOURS = {"succeeded": "#1a7f37", "failed": "#cf222e", "resized": "#0969da", "no workers": "#afb8c1"}
+_COLOURS = {
+    "succeeded": "#1a7f37",
+    "failed": "#cf222e",
+    "resized": "#0969da",
+    "running": "#8250df",
+    "no workers": "#afb8c1",
+}
 _WIDTH = 960
 _MOST_ROWS = 200
 
 
-def _text(value: object) -> str:
-    return html.escape(redact(str(value)))
-
-
 def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     head = "".join(f"<th>{heading}</th>" for heading in headings)
-    body = "".join("<tr>" + "".join(f"<td>{_text(cell)}</td>" for cell in row) + "</tr>" for row in rows)
+    body = "".join("<tr>" + "".join(f"<td>{escaped(cell)}</td>" for cell in row) + "</tr>" for row in rows)
     return f"<table><tr>{head}</tr>{body}</table>"
 
 
 def _result(round_: Round) -> str:
     return "succeeded" if round_.succeeded else "failed" if round_.failure else "resized"
+
+
+def _headline(round_: Round, state: State) -> str:
+    return "Running." if _is_running(round_, state) else failure.headline(round_)
+
+
+def _is_running(round_: Round, state: State) -> bool:
+    return round_.number == state.history.last_round and state.phase not in (Phase.GATHERING, Phase.FINISHED)
 
 
 def _end(round_: Round) -> float:
@@ -51,44 +66,65 @@ def _gaps(rounds: Sequence[Round]) -> list[float]:
     return [max(0.0, following.started - _end(round_)) for round_, following in pairs] + [0.0]
 
 
-def _timeline(rounds: Sequence[Round]) -> str:
+def _timeline(rounds: Sequence[Round], state: State) -> str:
     start = rounds[0].started
     total = max(_end(rounds[-1]) - start, 1e-3)
     shapes = [f'<rect x="0" y="10" width="{_WIDTH}" height="12" fill="{_COLOURS["no workers"]}"/>']
     for round_ in rounds:
         left, width = (round_.started - start) / total * _WIDTH, (_end(round_) - round_.started) / total * _WIDTH
+        colour = _COLOURS["running" if _is_running(round_, state) else _result(round_)]
         shapes.append(
-            f'<rect x="{left:.1f}" width="{max(width - 1, 1):.1f}" height="32" fill="{_COLOURS[_result(round_)]}">'
-            f"<title>{_text(failure.headline(round_))}</title></rect>"
+            f'<rect x="{left:.1f}" width="{max(width - 1, 1):.1f}" height="32" fill="{colour}">'
+            f"<title>{escaped(_headline(round_, state))}</title></rect>"
         )
         if width > 24:
             shapes.append(f'<text x="{left + 6:.1f}" y="21" fill="#fff">{round_.number}</text>')
-    shapes.append(f'<text y="50">0 s</text><text x="{_WIDTH}" y="50" text-anchor="end">{total:.1f} s</text>')
+    shapes.append(f'<text y="50">0 s</text><text x="{_WIDTH}" y="50" text-anchor="end">{text.duration(total)}</text>')
     for place, (name, colour) in enumerate(_COLOURS.items()):
-        left = 260 + 115 * place
+        left = 210 + 115 * place
         shapes.append(f'<rect x="{left}" y="40" width="11" height="11" fill="{colour}"/>')
         shapes.append(f'<text x="{left + 16}" y="50">{name}</text>')
     return f'<svg viewBox="0 0 {_WIDTH} 56" role="img" aria-label="Timeline of rounds">{"".join(shapes)}</svg>'
 
 
-def _rounds(history: History) -> str:
-    rounds, gaps = history.rounds, _gaps(history.rounds)
+def _rounds(state: State, now: float) -> str:
+    rounds = [dataclasses.replace(each, ended=each.ended or now) for each in state.history.rounds]
+    gaps = _gaps(rounds)
     rows = [
         (
             each.number,
             each.nodes,
             each.ranks,
-            f"{_end(each) - each.started:.1f} s",
+            "" if each.steps.last is None else f"{each.steps.first} to {each.steps.last}",
+            text.duration(_end(each) - each.started),
             f"{gap:.2f} s",
-            failure.headline(each),
+            _headline(each, state),
         )
         for each, gap in zip(rounds, gaps, strict=True)
     ]
-    return (
-        f"<h3>Rounds</h3>{_timeline(rounds)}<p>Time lost between rounds: {sum(gaps):.2f} s, "
-        "and the work that each had done since its last checkpoint.</p>"
-        + _table(["Round", "Nodes", "Ranks", "Ran for", "Pause before the next", "End"], rows[-_MOST_ROWS:])
+    return f"<h3>Rounds</h3>{_timeline(rounds, state)}" + _table(
+        ["Round", "Nodes", "Ranks", "Steps", "Ran for", "Pause before the next", "End"], rows[-_MOST_ROWS:]
     )
+
+
+def _checkpoints(history: History) -> str:
+    rows = [
+        (each.step, each.tag or "", text.size(each.size), _clock(each.time), each.uri) for each in history.checkpoints
+    ]
+    return "<h3>Checkpoints</h3>" + _table(["Step", "Tag", "Size", "Stored at", "Address"], rows[::-1][:_MOST_ROWS])
+
+
+def _clock(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(moment))
+
+
+def _title(state: State) -> str:
+    history = state.history
+    if state.phase is Phase.FINISHED:
+        return f"{'Succeeded' if history.succeeded else 'Failed'} after {history.last_round} round(s)"
+    if state.phase in (Phase.GATHERING, Phase.RESIGNED):
+        return state.waiting_for or "Between rounds"
+    return f"{state.phase.value.capitalize()} round {history.last_round} on {history.rounds[-1].nodes} node(s)"
 
 
 def _nodes(state: State) -> str:
@@ -108,12 +144,17 @@ def _settings(config: Elastic, in_force: Settings) -> str:
     return "<h3>Settings</h3>" + _table(["Setting", "Value"], ((name, repr(value)) for name, value in settings.items()))
 
 
-def render(config: Elastic, state: State) -> str:
-    history, succeeded = state.history, state.history.succeeded
+def render(config: Elastic, state: State, charts: Charts, now: float) -> str:
+    history, progress = state.history, state.progress
+    has_failed = state.phase is Phase.FINISHED and not history.succeeded
+    position = f"{progress.summary()}. " if progress and progress.steps.last is not None else ""
     parts = [
-        f"<h2>{'Succeeded' if succeeded else 'Failed'} after {history.last_round} round(s)</h2>",
-        "" if succeeded else f"<h3>Failure</h3><pre>{_text(failure.message(history, state.settings))}</pre>",
-        _rounds(history) if history.rounds else "",
+        f"<h2>{escaped(_title(state))}</h2><p>{escaped(position)}As of {_clock(now)}.</p>",
+        f"<h3>Failure</h3><pre>{escaped(failure.message(history, state.settings))}</pre>" if has_failed else "",
+        *itertools.starmap(line_chart, charts.items()),
+        f"<h3>Where the time went</h3>{time_bar(summary.time_spent(history, now), _WIDTH)}" if history.rounds else "",
+        _rounds(state, now) if history.rounds else "",
+        _checkpoints(history) if history.checkpoints else "",
         _nodes(state),
         _settings(config, state.settings),
     ]

@@ -22,7 +22,7 @@ from ..core.blobs import Blobs, ThreadedBlobs
 from ..core.concurrency import Shutdown
 from ..core.log import log
 from ..core.network import Tcp
-from ..core.records import Failure, NodeInfo
+from ..core.records import Failure, History, NodeInfo
 from ..core.settings import Settings
 from ..core.text import redact
 from ..node import Leaving, Node
@@ -76,6 +76,14 @@ class Job:
     def is_over(self) -> bool:
         """Whether this process ends because the job has, or because it was told to."""
         return self._shutdown.is_requested or self._node.job.state.result is not None
+
+    @property
+    def history(self) -> History:
+        return self._node.job.state.history
+
+    def state(self) -> State | None:
+        """While this process is the controller."""
+        return self._node.state
 
     def run(self) -> State | None:
         return self._call(self._node.run())

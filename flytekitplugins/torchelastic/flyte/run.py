@@ -8,11 +8,11 @@ import gc
 import shutil
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any, cast
 
 from flytekit import Deck, FlyteContext, FlyteContextManager
-from flytekit.deck.deck import TimeLineDeck
 from flytekit.extend import IgnoreOutputs
 from fsspec.utils import get_protocol
 
@@ -27,14 +27,15 @@ from ..core.blobs import Blobs
 from ..core.log import log
 from ..core.records import Check, Failure, Kind, NodeInfo
 from ..core.settings import Settings
-from ..diagnosis import gpus, machine
+from ..core.text import redact
+from ..diagnosis import gpus, machine, summary
 from ..diagnosis.hints import Advisor
 from ..errors import ElasticError, RetryableError
 from ..spec import pod, values
 from ..worker import serialization
 from ..worker.assignment import Setup
 from ..worker.main import Invocation
-from . import _flytekit, deck
+from . import _flytekit, watching
 from .context import TaskContext
 from .definition import Definition
 from .environment import share_machine, task_environment
@@ -80,6 +81,12 @@ def _run(task: Definition, inputs: dict[str, Any], ctx: FlyteContext, guard: Res
             job = guard.join(settings, nodes)
         else:
             job = stack.enter_context(contextlib.closing(Job(ctx, settings, nodes, checkpoints, 0)))
+        publisher = None
+        if task.enable_deck:
+            publisher = watching.Publisher(
+                task, ctx, launchers[0].folder, job.state if settings.in_pod else lambda: None
+            )
+            stack.callback(publisher.close)
         try:
             state = job.run()
         except OSError as error:
@@ -87,10 +94,11 @@ def _run(task: Definition, inputs: dict[str, Any], ctx: FlyteContext, guard: Res
     if settings.in_pod:
         # The process ends soon, and would spend most of a second collecting torch's objects first.
         gc.freeze()
+    log.info("%s", redact(summary.last_line(state.history if state else job.history, time.time())))
     if state is None:
         raise IgnoreOutputs("Another pod has stored the job's result.")
     try:
-        return _conclude(task, ctx, state, [each.folder for each in launchers])
+        return _conclude(task, ctx, state, [each.folder for each in launchers], publisher)
     except IgnoreOutputs:
         if settings.endpoint:
             job.store({})
@@ -151,7 +159,17 @@ def _launchers(
         volume = config.dshm_mount_path if settings.in_pod else pod.SHM_PATH
         copies = Copies(stack.enter_context(memory_folder(volume)), folder / f"copies-{index}", machine.free_memory)
         stack.callback(shutil.rmtree, copies.disk, ignore_errors=True)
-        setup = Setup(context, call_file, script, list(sys.argv), timeout, task.has_outputs, not is_alone, copies)
+        setup = Setup(
+            context,
+            call_file,
+            script,
+            list(sys.argv),
+            timeout,
+            task.has_outputs,
+            not is_alone,
+            copies,
+            cast(Any, config.log_ranks),
+        )
         # The stock plugin's default was 5 s, which configs that were copied from it would only wait out.
         interval, run_id = min(cast(float, config.monitor_interval), 1.0), context.execution_id.name or "local"
         files, advisor = (
@@ -179,7 +197,7 @@ def _requirements(task: Definition, in_pod: bool) -> preflight.Requirements:
 
 
 def _start_method(config: Elastic, settings: Settings, workers: int) -> str:
-    wanted = config.start_method
+    wanted: str = config.start_method
     if wanted != "fork" and not settings.in_pod and (patched := active_patch()):
         log.info("A test has patched %r, so the workers start with 'fork', and see that too.", patched)
         wanted = "fork"
@@ -208,14 +226,13 @@ def _write_call(call: Invocation, file: Path, main_is_imported: bool) -> None:
         ) from error
 
 
-def _conclude(task: Definition, ctx: FlyteContext, state: State, folders: list[Path]) -> Any:
+def _conclude(
+    task: Definition, ctx: FlyteContext, state: State, folders: list[Path], publisher: watching.Publisher | None
+) -> Any:
     params, files, history, is_local = ctx.user_space_params, folders[0], state.history, not state.settings.in_pod
-    with contextlib.suppress(Exception):
-        params.decks.extend(
-            each for each in serialization.load(files / "0.decks") if not isinstance(each, TimeLineDeck)
-        )
-    if task.enable_deck:
-        Deck("Elastic", deck.render(task.config, state))
+    params.decks.extend(watching.users_decks(files))
+    if publisher:
+        Deck("Elastic", publisher.page(state))
     if not history.succeeded:
         if task.enable_deck and is_local:
             # flytekit writes a local deck only on success.

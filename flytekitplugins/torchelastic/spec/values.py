@@ -7,7 +7,7 @@ import math
 import numbers
 import posixpath
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -18,6 +18,7 @@ _QUANTITY = re.compile(r"\+?(\d{1,19}(\.\d{0,9})?|\.\d{1,9})([KMGTPE]i|[kMGTPE]|
 _MISSPELT_SIZE = re.compile(r"-?(\d+(?:\.\d+)?)\s*([kmgtpe])i?b?", re.ASCII | re.IGNORECASE)
 _DNS_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 _TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+_MOST_RANKS = 2**16
 _INT32_MAX = 2**31 - 1
 # Above any real use. A slip of the keyboard must not fill a machine or a cluster.
 MOST_NODES, MOST_WORKERS = 16384, 1024
@@ -126,6 +127,17 @@ def container_name(field: str, value: object) -> str:
         likely = re.sub(r"[^a-z0-9]+", "-", name.lower())[:63].strip("-") or "pytorch"
         raise invalid(field, value, "is not 1 to 63 lower-case letters, digits and inner '-'", likely)
     return name
+
+
+def ranks(field: str, value: Any) -> str | tuple[int, ...]:
+    if isinstance(value, str) and value.strip().lower() == "all":
+        return "all"
+    given = (value.replace(",", " ").split() or [""]) if isinstance(value, str) else value
+    given = given if isinstance(given, Collection) else [given]
+    found = [_as_int(each) for each in given] if len(given) <= _MOST_RANKS else [None]
+    if any(each is None or each < 0 for each in found):
+        raise invalid(field, value, "is not 'all', a rank or a list of ranks", [0, 8])
+    return tuple(sorted({each or 0 for each in found}))
 
 
 def module_names(field: str, value: Any) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -11,6 +12,8 @@ from ..checkpoint.copies import Copies
 from ..core.blobs import Blobs
 from ..core.records import Record
 from . import serialization
+
+STREAMS = {1: "stdout", 2: "stderr"}
 
 
 def replace_file(path: Path, text: str) -> None:
@@ -26,6 +29,7 @@ class Context(Protocol):
     """What the user's function sees of Flyte."""
 
     def enter(self, round_id: str, index: str, rank: int, round_folder: Path) -> Blobs: ...
+    def on_publish(self, action: Callable[[], None]) -> None: ...
     def secret_values(self) -> list[str]: ...
     def decks(self) -> list[Any]: ...
     def output_metadata(self, output: Any) -> Any: ...
@@ -43,6 +47,7 @@ class Setup:
     has_outputs: bool
     spans_machines: bool
     copies: Copies
+    log_ranks: str | tuple[int, ...] | None
 
 
 @dataclass

@@ -23,8 +23,8 @@ from ..core.records import Failure, Kind, Record
 from ..core.text import redact
 from ..diagnosis import exceptions
 from ..errors import ConfigWarning
-from . import ending, saving, serialization, signals, stopping, store, variables
-from .assignment import Assignment, Setup
+from . import ending, reporting, saving, serialization, signals, stopping, store, variables
+from .assignment import STREAMS, Assignment, Setup
 from .probe import Probe
 
 # Frameworks use SIGUSR1 and SIGUSR2.
@@ -49,6 +49,8 @@ def main(
     job, pid = Assignment.load(assignment_file), os.getpid()
     _prepare_process(job, inherited is not None)
     saver = saving.enter(job, job.setup.context.enter(job.round_id, job.index, job.rank, job.folder))
+    reporter = reporting.enter(job, saver)
+    job.setup.context.on_publish(lambda: _leave_decks(job))
     probe = Probe(lambda sample: job.write("sample", sample), speaks=job.rank == 0 and job.is_first_round)
     try:
         probe.start()
@@ -57,14 +59,15 @@ def main(
         try:
             outputs = _run(job, inherited)
         finally:
-            if job.rank == 0 and os.getpid() == pid:
+            if os.getpid() == pid:
+                _leave_decks(job)
                 with contextlib.suppress(Exception):
-                    serialization.dump(job.setup.context.decks(), job.file("decks"))
+                    reporter.publish()
         if os.getpid() != pid:
             ending.end_copy(None)
         job.file("returned").touch()
         ending.clean_up(joins_threads=True)
-        if not job.file("stopped").exists():
+        if not stopping.has_stopped():
             saver.finish()
         ending.await_writers(outputs)
         _torch.synchronize_gpus()
@@ -82,9 +85,22 @@ def main(
             os._exit(1)
 
 
+def _leave_decks(job: Assignment) -> None:
+    if job.rank == 0:
+        with contextlib.suppress(Exception):
+            serialization.dump(job.setup.context.decks(), job.file("decks.draft"))
+            job.file("decks.draft").replace(job.file("decks"))
+
+
 def _prepare_process(job: Assignment, forked_from_task: bool) -> None:
     os.environ.update(job.environment)
     sys.argv[:] = job.setup.argv
+    for fd, name in STREAMS.items() if job.setup.log_ranks is not None else ():
+        os.dup2(pipe := os.open(job.file(name), os.O_WRONLY), fd)
+        os.close(pipe)
+        if forked_from_task:
+            # A test runner or a notebook has put its own in their place.
+            setattr(sys, name, getattr(sys, f"__{name}__"))
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(line_buffering=True)

@@ -1,0 +1,42 @@
+"""Where a job's time went, and the line that sums it up. Pure."""
+
+from __future__ import annotations
+
+import itertools
+
+from ..core import text
+from ..core.records import History
+
+
+def time_spent(history: History, now: float) -> dict[str, float]:
+    """In seconds. `now` ends a round that still runs."""
+    spent = dict.fromkeys(["training", "saving", "starting and restarting", "steps done again"], 0.0)
+    for round_, following in itertools.zip_longest(history.rounds, history.rounds[1:]):
+        steps, ran = round_.steps, max(0.0, (round_.ended or now) - round_.started)
+        # After a stop was asked for, the ranks may have gone on for a step and a save.
+        ran = max(ran, steps.until)
+        is_next = following is not None and following.number == round_.number + 1
+        pause = max(0.0, following.started - round_.started - ran) if is_next else 0.0
+        startup, again = min(steps.startup, ran), 0.0
+        saving = min(steps.saving, ran - startup)
+        later = (each.steps.first for each in history.rounds if each.number > round_.number)
+        resumed = next((step for step in later if step is not None), None)
+        if resumed is not None and steps.first is not None and steps.last is not None:
+            share = (steps.last - resumed + 1) / max(1, steps.last - steps.first + 1)
+            again = (ran - startup - saving) * min(max(share, 0.0), 1.0)
+        for name, seconds in zip(spent, (ran - startup - saving - again, saving, startup + pause, again), strict=True):
+            spent[name] += seconds
+    return spent
+
+
+def last_line(history: History, now: float) -> str:
+    rounds, spent = history.rounds, time_spent(history, now)
+    if not rounds:
+        return "The job failed before its first round."
+    facts = [f"{history.last_round} round(s)"]
+    if step := [each.steps.last for each in rounds if each.steps.last is not None][-1:]:
+        total = sum(spent.values()) or 1
+        facts += [f"step {step[0]}", ", ".join(f"{each / total:.0%} {name}" for name, each in spent.items() if each)]
+    facts += [f"newest checkpoint: step {each.step}, {each.uri}" for each in history.checkpoints[-1:]]
+    took = text.duration((rounds[-1].ended or now) - rounds[0].started)
+    return f"The job {'succeeded' if history.succeeded else 'failed'} after {took}: {'; '.join(facts)}"

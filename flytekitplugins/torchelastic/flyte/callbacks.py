@@ -1,0 +1,72 @@
+"""What the callbacks for Transformers and Lightning share."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..checkpoint.loading import Checkpoint
+from ..core.log import log
+from ..core.once import once
+from ..worker import saving
+from .checkpoints import get_checkpoint
+
+BEST = "best"
+FRAMEWORKS_TIMEOUT = 1800
+_first_to_train: object = None
+
+
+def own_checkpoints(callback: object) -> list[Checkpoint]:
+    """The newest first."""
+    if _first_to_train not in (None, callback):
+        raise RuntimeError(
+            "A task has one line of checkpoints, so a second trainer would resume from the first one's. Give each "
+            "trainer a task of its own, or leave FlyteCheckpoint out of all but one."
+        )
+    return saving.current.checkpoints()[::-1] if saving.current else []
+
+
+def begin_training(callback: object, step: int, has_restored: bool, argument: str) -> None:
+    global _first_to_train
+    if saving.current and _first_to_train is None:
+        _first_to_train = callback
+        if not has_restored and (newest := get_checkpoint()) and newest.step > step:
+            advice = f"Pass {argument}=callback.restore()."
+            say(f"There is a checkpoint of step {newest.step}, but training begins at {step}. {advice}")
+
+
+def say(message: str) -> None:
+    if saving.current and saving.current.place.rank == 0:
+        log.warning("FlyteCheckpoint: %s", message)
+
+
+def note_timeout(seconds: float, setting: str) -> None:
+    if seconds == FRAMEWORKS_TIMEOUT and saving.current and saving.current.place.ranks > 1:
+        say(f"A hung collective is waited for for 30 minutes, whatever collective_timeout says. Set {setting}.")
+
+
+def only_note_sigterm(then: Any = None) -> None:
+    """The worker notes any signal that has a handler, and `should_stop` then turns true on all ranks."""
+    if saving.current and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, then if callable(then) else lambda *_: None)
+
+
+def once_a_node(key: str, action: Callable[[], object]) -> None:
+    assert saving.current and saving.current.place.shared
+    once(saving.current.place.shared, key, action, lambda: True)
+
+
+def copy_into_place(source: Path, target: str) -> None:
+    """Nodes that share a disk write the same files, and none may be seen half written."""
+
+    def copy(file: Any, to: Any) -> None:
+        shutil.copyfile(file, draft := f"{to}.{os.environ['RANK']}.draft")
+        os.replace(draft, to)
+
+    os.makedirs(os.path.dirname(os.path.abspath(target)), exist_ok=True)
+    shutil.copytree(source, target, copy_function=copy, dirs_exist_ok=True) if source.is_dir() else copy(source, target)
