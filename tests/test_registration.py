@@ -263,13 +263,6 @@ def overridden(defined, **overrides):
     return register(flow).nodes[0].task_node.overrides
 
 
-def test_overriding_the_config_is_refused_and_changes_nothing():
-    defined = task(work, task_config=Elastic(nnodes=2))
-    with pytest.raises(ValueError, match="Define a second task"):
-        overridden(defined, task_config=Elastic(nnodes=4))
-    assert defined.task_config.nnodes == 2
-
-
 def test_overriding_shared_memory_is_refused_only_where_it_would_mount_twice():
     with pytest.raises(ValueError, match=r"a second time.*pod_template=Elastic"):
         overridden(task(work, task_config=Elastic()), shared_memory="2Gi")

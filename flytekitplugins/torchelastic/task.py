@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
+import hashlib
 import inspect
+import sys
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from flyteidl.plugins.kubeflow import common_pb2, pytorch_pb2
 from flytekit import ExecutionParameters, FlyteContextManager, PodTemplate, PythonFunctionTask
 from flytekit.configuration import SerializationSettings
 from flytekit.core.node import Node
+from flytekit.core.promise import Promise, VoidPromise
 from flytekit.core.workflow import WorkflowBase
 from flytekit.extend import TaskPlugins, TaskResolverMixin
 from flytekit.models.task import K8sPod
@@ -23,9 +27,9 @@ from google.protobuf.json_format import MessageToDict
 from .config import Elastic
 from .core.settings import replaces_pods, safe_backoff_limit
 from .errors import ConfigWarning
-from .flyte import _flytekit, review, run
+from .flyte import _flytekit, overrides, review, run
 from .flyte.definition import Definition
-from .flyte.resolver import ElasticResolver
+from .flyte.resolver import ElasticResolver, encode
 from .flyte.result import ResultGuard
 from .spec import pod, values, variables
 
@@ -35,6 +39,7 @@ class ElasticTask(_flytekit.FixedConfig, PythonFunctionTask):
 
     def __init__(self, task_config: Elastic, task_function: Callable, **kwargs: Any) -> None:
         # A config may be shared and changed between tasks, and a subclass may skip __post_init__.
+        self._arguments, self.origin, self._variants = kwargs, self, dict[str, ElasticTask]()
         self.config = copy.copy(task_config)
         self.config._normalise()
         self.min_nodes, self.max_nodes = values.node_range("nnodes", self.config.nnodes)
@@ -43,8 +48,56 @@ class ElasticTask(_flytekit.FixedConfig, PythonFunctionTask):
         if self.execution_mode != self.ExecutionBehavior.DEFAULT:
             raise ValueError(f"Task {self.name}: Elastic cannot configure @dynamic. Give it to a @task called there.")
         review.check_shared_memory(self.definition)
-        for message in review.warnings_for(self.definition):
+        self._warn(review.warnings_for(self.definition))
+
+    def _warn(self, messages: Iterable[str]) -> None:
+        for message in messages:
             warnings.warn(f"Task {self.name}: {message}", ConfigWarning, stacklevel=_users_stack_level())
+
+    @property
+    def shares_function(self) -> bool:
+        """Whether its function's name, by which flytekit finds a task in a pod, leads to something else."""
+        module = sys.modules.get(self.task_function.__module__)
+        named: Any = getattr(module, getattr(self.task_function, "__name__", ""), self)
+        return inspect.unwrap(named, stop=lambda each: isinstance(each, ElasticTask)) is not self
+
+    @property
+    def variable(self) -> tuple[str, str] | None:
+        """The module that has defined this task, and its name there."""
+        names = vars(sys.modules.get(self.instantiated_in or "", sys)).copy()
+        return next(((self.instantiated_in, name) for name, each in names.items() if each is self), None)
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        """Flyte refuses two tasks of one name, so a second one of a function is named after its variable."""
+        variable = self.origin is self and hasattr(self, "_task_function") and self.shares_function and self.variable
+        others = (
+            (each for each in vars(sys.modules[variable[0]]).copy().values() if each is not self) if variable else ()
+        )
+        if variable and any(
+            isinstance(each, ElasticTask) and each.task_function is self.task_function for each in others
+        ):
+            return ".".join(variable)
+        return super().name
+
+    def with_config(self, config: object) -> ElasticTask:
+        """The same task under another name, with this config in place of its own."""
+        if not isinstance(config, Elastic):
+            raise ValueError(
+                f"Task {self.name}: with_overrides(task_config={config!r}) is not this plugin's Elastic. "
+                "For example: with_overrides(task_config=Elastic(nnodes=4))"
+            )
+        (config := copy.copy(config))._normalise()
+        origin, key = self.origin, encode(config)
+        if key == encode(origin.config):
+            return origin
+        if key not in origin._variants:
+            variant = origin._variants[key] = ElasticTask(config, origin.task_function, **origin._arguments)
+            variant.origin = origin
+            # Made while a workflow is compiled, it would take that for its resolver.
+            variant.set_resolver(super(ElasticTask, origin).task_resolver)
+            _flytekit.rename(variant, f"{origin.name}-{hashlib.sha256(key.encode()).hexdigest()[:8]}")
+        return origin._variants[key]
 
     @property
     def pod_template(self) -> PodTemplate:
@@ -135,21 +188,35 @@ class ElasticTask(_flytekit.FixedConfig, PythonFunctionTask):
         )
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
-        promise = super().__call__(*args, **kwargs)
-        compiling = FlyteContextManager.current_context().compilation_state
-        if compiling and compiling.nodes and compiling.nodes[-1].flyte_entity is self:
-            # flytekit never shows a task its overrides, so the node's own method is the one place to see them.
-            node = compiling.nodes[-1]
-            node.with_overrides = functools.partial(self._override, node)
+        if compiling := FlyteContextManager.current_context().compilation_state:
+            promise = super().__call__(*args, **kwargs)
+            if compiling.nodes and compiling.nodes[-1].flyte_entity is self:
+                overrides.note(compiling.nodes[-1])
+            return promise
+        planned = getattr(overrides.next_node(), "flyte_entity", None)
+        chosen = planned if planned and planned.origin is self.origin else self
+        result = PythonFunctionTask.__call__(chosen, *args, **kwargs)
+        first = result[0] if isinstance(result, tuple) and result else result
+        if isinstance(first, Promise | VoidPromise):
+            first.with_overrides = functools.partial(chosen._confirm_override, first)
+        return result
+
+    def _confirm_override(self, promise: Any, *args: Any, task_config: object = None, **kwargs: Any) -> Any:
+        """In a local run, after the task has run."""
+        if task_config is not None and self.with_config(task_config) is not self:
+            raise ValueError(
+                f"Task {self.name} has run before with_overrides(task_config=...) was known. In a local run, give the "
+                "override in the function that calls the task, and the same one each time that function runs."
+            )
         return promise
 
-    def _override(self, node: Node, *args: Any, **kwargs: Any) -> Node:
-        if kwargs.get("pod_template") is not None:
-            kwargs["pod_template"] = pod.yield_nccl_variables(kwargs["pod_template"], self.environment)
-        Node.with_overrides(node, *args, **kwargs)
-        if shared_memory := kwargs.get("shared_memory") or self.shared_memory:
-            review.check_single_mount(self.name, _flytekit.template_override(node) or self.pod_template, shared_memory)
-        return node
+    def _check_overrides(self, node: Node, given: dict[str, Any]) -> None:
+        template = _flytekit.template_override(node)
+        if shared_memory := given.get("shared_memory") or self.shared_memory:
+            review.check_single_mount(self.name, template or self.pod_template, shared_memory)
+        if template and (given.get("pod_template") or given.get("task_config")):
+            whole = dataclasses.replace(self.definition, explicit_template=template, shared_memory=shared_memory)
+            self._warn(review.warnings_for_override(whole))
 
     def pre_execute(self, user_params: ExecutionParameters | None) -> ExecutionParameters | None:
         # For a task that was registered with another resolver. The inputs are converted next.
@@ -166,4 +233,23 @@ def _users_stack_level() -> int:
     return next((level for level, name in enumerate(modules) if not name.startswith("flytekit")), 1)
 
 
+_flytekits_with_overrides = Node.with_overrides
+
+
+@functools.wraps(_flytekits_with_overrides)
+def _with_overrides(node: Node, *args: Any, **kwargs: Any) -> Node:
+    """flytekit never shows a task its overrides, and a map task's node is made without a call of the task."""
+    task, given = node.run_entity, dict(kwargs)
+    if not isinstance(task, ElasticTask):
+        return _flytekits_with_overrides(node, *args, **kwargs)
+    if kwargs.get("task_config") is not None and node.flyte_entity is task:
+        _flytekit.replace_entity(node, task := task.with_config(kwargs.pop("task_config")))
+    if kwargs.get("pod_template") is not None:
+        kwargs["pod_template"] = pod.yield_nccl_variables(kwargs["pod_template"], task.environment)
+    _flytekits_with_overrides(node, *args, **kwargs)
+    task._check_overrides(node, given)
+    return node
+
+
+Node.with_overrides = _with_overrides
 TaskPlugins.register_pythontask_plugin(Elastic, ElasticTask)

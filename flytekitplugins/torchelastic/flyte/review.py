@@ -77,6 +77,16 @@ def warnings_for(task: Definition) -> Iterator[str]:
             )
 
 
+def warnings_for_override(task: Definition) -> Iterator[str]:
+    """The override's own size of the volume is meant, so it need not be the config's."""
+    assert task.explicit_template
+    if costs := list(_costs(task, task.explicit_template, checks_size=False)):
+        yield (
+            f"with_overrides(pod_template=...) replaces its whole pod, so {'; '.join(costs)}. To add the config's "
+            "settings to it, pass pod_template=config.pod_template(base); see Elastic.pod_template(base)."
+        )
+
+
 def _about_run_policy(config: Elastic, policy: RunPolicy) -> Iterator[str]:
     if policy.active_deadline_seconds is not None:
         yield (
@@ -126,7 +136,7 @@ def _memory(task: Definition) -> object:
     return memory or (own and {**(own.requests or {}), **(own.limits or {})}.get("memory"))
 
 
-def _costs(task: Definition, template: PodTemplate) -> Iterator[str]:
+def _costs(task: Definition, template: PodTemplate, checks_size: bool = True) -> Iterator[str]:
     config = task.config
     names = [container.name for container in pod.containers(template)]
     if names and pod.primary(template) is None:
@@ -136,7 +146,7 @@ def _costs(task: Definition, template: PodTemplate) -> Iterator[str]:
     mounted_elsewhere = task.shared_memory or getattr(template.pod_spec, "host_ipc", None)
     if config.increase_shared_mem and not mounted_elsewhere and not pod.mount_at(template, config.dshm_mount_path):
         yield f"it mounts no shared memory at {config.dshm_mount_path} (Kubernetes gives 64 MiB)"
-    if (chosen := pod.chosen_dshm_values(config)) and not _has_configured_volume(task, template):
+    if checks_size and (chosen := pod.chosen_dshm_values(config)) and not _has_configured_volume(task, template):
         yield f"{chosen} is not applied"
 
 
