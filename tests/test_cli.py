@@ -151,3 +151,11 @@ def test_a_node_that_differs_is_named(elastic):
 
 def test_a_slow_node_is_named():
     assert doctor.slow_nodes("GB/s", {"a": 10, "b": 2, "c": 9}) == ["b is slow: 2.00 GB/s, against a median of 9.00."]
+
+
+@pytest.mark.parametrize(("packages", "warns"), [(["torch"], True), (["flytekitplugins_torchelastic==0.1.0"], False)])
+def test_render_says_when_the_image_lacks_this_package(define, packages, warns):
+    image = f"flytekit.ImageSpec(packages={packages}, registry='example')"
+    module = define(f"@task(task_config=Elastic(), container_image={image})\ndef train() -> None: ...")
+    result = CliRunner().invoke(cli.main, ["render", module.__file__, "train"])
+    assert result.exit_code == 0 and ("does not list flytekitplugins-torchelastic" in result.stderr) == warns

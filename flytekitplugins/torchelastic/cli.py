@@ -13,12 +13,15 @@ from pathlib import Path
 from types import ModuleType
 
 import click
+from flytekit import ImageSpec
 
 from .core.log import log
 from .core.text import redact
 from .doctor import examine_here, table
 from .spec import manifest, pod
 from .task import ElasticTask
+
+_PACKAGE = "flytekitplugins-torchelastic"
 
 
 @click.group()
@@ -55,7 +58,24 @@ def render(file: Path, task: str, image: str | None) -> None:
             text = manifest.to_yaml(manifest.build(manifest.registered(found, image)), _notes(found))
         except (ValueError, AssertionError) as error:
             raise click.ClickException(f"{task} cannot be registered: {_one_line(error)}") from error
+    for image_spec in filter(_lacks_plugin, manifest.image_specs(found)):
+        click.echo(
+            f"Warning: the ImageSpec {image_spec.name!r} does not list {_PACKAGE}, which each pod imports. "
+            "Add it to packages=, unless the base image has it.",
+            err=True,
+        )
     click.echo(text, nl=False)
+
+
+def _lacks_plugin(image: ImageSpec) -> bool:
+    requirements = Path(image.requirements or "")
+    listed = [
+        *(image.packages or []),
+        *(image.commands or []),
+        requirements.read_text() if requirements.is_file() else "",
+    ]
+    is_in_base = isinstance(image.base_image, ImageSpec) and not _lacks_plugin(image.base_image)
+    return not is_in_base and not any("torchelastic" in each.lower() for each in listed)
 
 
 def _notes(task: ElasticTask) -> list[str]:

@@ -30,6 +30,12 @@ _GPU = "nvidia.com/gpu"
 _DEVICE_LABEL, _PARTITION_LABEL = "k8s.amazonaws.com/accelerator", "k8s.amazonaws.com/gpu-partition-size"
 
 
+def image_specs(task: Any) -> list[ImageSpec]:
+    """Of the container that runs the task."""
+    own = getattr(pod.primary(task.pod_template), "image", None) or task.container_image
+    return [own] if isinstance(own, ImageSpec) else []
+
+
 def registered(task: Any, default_image: str | None = None) -> TaskTemplate:
     images = ImageConfig.auto(img_name=default_image or DefaultImages.default_image())
     wanted = [task.container_image, *(container.image for container in pod.containers(task.pod_template))]
