@@ -30,6 +30,8 @@ setup(
     ],
     extras_require={
         "examples": ["scikit-learn"],
+        "lightning": ["lightning>=2.5,<3"],
+        "transformers": ["transformers>=4.56,<6", "accelerate>=1.0"],
         "test": [
             "build",
             "hypothesis",
@@ -41,14 +43,15 @@ setup(
             "pytest-xdist",
             "scikit-learn",
             "setuptools>=70.1",
-            "torchdata",
         ],
         "dev": [
             "flytekitplugins-kfmpi<2",
             "import-linter",
-            "lightning",
+            "hydra-core",
+            "peft",
             "mypy",
             "ruff",
+            "torchdata",
             "types-protobuf",
             "types-psutil",
             "types-PyYAML",

@@ -1,0 +1,212 @@
+"""The callback for Lightning's `Trainer`."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import random
+import shutil
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .flyte import callbacks
+from .flyte.checkpoints import get_checkpoint
+from .worker import saving
+from .worker.reporting import report
+from .worker.stopping import should_stop
+
+# Lightning comes as two packages, and a Trainer takes only its own package's callbacks.
+if "lightning" not in sys.modules and ("pytorch_lightning" in sys.modules or not importlib.util.find_spec("lightning")):
+    from pytorch_lightning.callbacks import ModelCheckpoint
+else:
+    from lightning.pytorch.callbacks import ModelCheckpoint  # type: ignore[assignment]
+
+__all__ = ["FlyteCheckpoint"]
+_RESUME, _BEST = "resume.ckpt", "best.ckpt"
+
+
+def _random_states() -> dict[str, Any]:
+    numpy = sys.modules.get("numpy")
+    states = {"python": random.getstate(), "numpy": numpy and numpy.random.get_state(), "torch": torch.get_rng_state()}
+    return states | ({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {})
+
+
+def _set_random_states(states: dict[str, Any]) -> None:
+    random.setstate(states["python"])
+    torch.set_rng_state(states["torch"])
+    if states["numpy"]:
+        sys.modules["numpy"].random.set_state(states["numpy"])
+    if "cuda" in states and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(states["cuda"])
+
+
+class FlyteCheckpoint(ModelCheckpoint):
+    """A `ModelCheckpoint` that also stores what a resume needs, each time that it is due and before a node goes.
+
+    checkpoints = FlyteCheckpoint(monitor="val_loss")
+    Trainer(..., callbacks=[checkpoints]).fit(model, ckpt_path=checkpoints.restore())
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._has_restored = self._is_own = self._is_due = self._is_stopping = False
+        self._restored: Path | None = None
+        self._just_written = self._stored_best = ""
+        self._at_epochs_start: dict[str, Any] = {}
+        self._pending_epoch_start: dict[str, Any] | None = None
+        self._users_handler: Any = None
+        self._stores = 0
+
+    def restore(self, fallback: str | None = None) -> str | None:
+        """What `ckpt_path=` takes. `fallback` is as for `get_checkpoint`."""
+        self._has_restored, self._is_own = True, bool(callbacks.own_checkpoints(self))
+        checkpoint = get_checkpoint(fallback=fallback)
+        self._restored = checkpoint.download() if checkpoint else None
+        return str(self._restored / _RESUME) if self._restored else None
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """With a logger, the folder has a new version in each round, and Lightning would forget the best score."""
+        before = state_dict.get("dirpath")
+
+        def moved(path: str) -> str:
+            return f"{self.dirpath}{path[len(before) :]}" if before and path.startswith(before) else path
+
+        paths = {key: moved(value) for key, value in state_dict.items() if key.endswith("path") and value}
+        best = {moved(path): score for path, score in state_dict.get("best_k_models", {}).items()}
+        # Another job's best model is not among this one's checkpoints.
+        if self._is_own or not self._restored:
+            super().load_state_dict(state_dict | paths | {"best_k_models": best} if self._restored else state_dict)
+        self._stored_best = self._best_identity()
+
+    def _best_identity(self) -> str:
+        return f"{self.best_model_path} {self.best_model_score}" if self.best_model_path else ""
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint["has_stopped_early"] = trainer.should_stop
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._is_own and trainer.state.fn == "fit":
+            trainer.should_stop = checkpoint.get("has_stopped_early", False)
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        self._users_handler = signal.getsignal(signal.SIGTERM)
+
+    def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
+        # Lightning's own handler makes a collective, which the other ranks never join.
+        callbacks.only_note_sigterm(self._users_handler)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        super().on_train_start(trainer, pl_module)
+        callbacks.only_note_sigterm(self._users_handler)
+        callbacks.begin_training(self, trainer.global_step, self._has_restored, "ckpt_path")
+        if timeout := getattr(trainer.strategy, "_timeout", None):
+            callbacks.note_timeout(timeout.total_seconds(), "DDPStrategy(timeout=timedelta(minutes=10))")
+        if self._restored and trainer.ckpt_path == str(self._restored / _RESUME):
+            self._last_global_step_saved = trainer.global_step
+            self._resume_data(trainer, self._restored / f"rank-{trainer.global_rank}-of-{trainer.world_size}.pt")
+        if should_stop():
+            raise SystemExit
+
+    def _resume_data(self, trainer: Any, own_file: Path) -> None:
+        """Lightning restores no random state, and would begin the loader again, whatever batch it goes on from."""
+        own = torch.load(own_file, weights_only=False) if own_file.exists() else {}
+        loop = trainer.fit_loop
+        fetcher, loaders, batches = loop._data_fetcher, loop._combined_loader.flattened, loop.epoch_loop.batch_progress
+        done, epoch = batches.current.processed, loop.epoch_progress.current.processed
+        is_mid_epoch = loop.epoch_progress.current.started > epoch
+        self._at_epochs_start = own.get("epoch", {})
+        if not all(hasattr(each, "load_state_dict") for each in loaders):
+            if own:
+                _set_random_states(own["epoch" if is_mid_epoch else "now"])
+            for sampler in (getattr(each, name, None) for each in loaders for name in ("sampler", "batch_sampler")):
+                for each in (sampler, getattr(sampler, "sampler", None)):
+                    getattr(each, "set_epoch", int)(epoch)
+            if epoch:
+                iter(fetcher)
+            if not is_mid_epoch:
+                self._pending_epoch_start = own.get("now")
+                return
+            for _ in zip(range(done), iter(fetcher.__next__, None), strict=False):
+                pass
+            # Lightning adds the batches that are done.
+            fetcher.fetched -= done
+        if own:
+            _set_random_states(own["now"])
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._at_epochs_start, self._pending_epoch_start = self._pending_epoch_start or _random_states(), None
+
+    def _save_topk_checkpoint(self, trainer: Any, monitor_candidates: dict[str, Any]) -> None:
+        self._is_due = True
+        super()._save_topk_checkpoint(trainer, monitor_candidates)
+
+    def _save_checkpoint(self, trainer: Any, filepath: str) -> None:
+        super()._save_checkpoint(trainer, filepath)
+        self._just_written = "" if self.save_weights_only or "://" in filepath else filepath
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._just_written, loop = "", trainer.fit_loop
+        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+        self._report(trainer)
+        self._is_stopping = should_stop()
+        # A resume would skip the validation or the end of the epoch that comes next, and lose gathered gradients.
+        is_validated = loop.epoch_loop._should_check_val_fx(loop._data_fetcher)
+        if not (trainer.is_last_batch or is_validated or loop._should_accumulate()):
+            self._store(trainer)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self._just_written = ""
+        super().on_validation_end(trainer, pl_module)
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._report(trainer)
+            if not (trainer.is_last_batch or trainer.fit_loop._should_accumulate()):
+                self._store(trainer)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._just_written = ""
+        super().on_train_epoch_end(trainer, pl_module)
+        self._store(trainer)
+
+    def _report(self, trainer: Any) -> None:
+        # These are on the GPU still, unlike those of the progress bar.
+        metrics = {name: each for name, each in trainer.logged_metrics.items() if name not in ("step", "epoch")}
+        report(trainer.global_step, **metrics)
+
+    def _store(self, trainer: Any) -> None:
+        if not saving.current or trainer.fast_dev_run or not (self._is_due or self._is_stopping):
+            return
+        self._is_due, self._stores, states = False, self._stores + 1, _random_states()
+        # Sharded strategies write to the path that rank 0 names, on every node.
+        shared = trainer.strategy.broadcast(str(saving.current.place.shared))
+        folder = Path(saving.current.place.shared or "", f"lightning-{self._stores}")
+        written = self._just_written or f"{shared}/lightning-{self._stores}.ckpt"
+        if not self._just_written:
+            trainer.save_checkpoint(written, weights_only=False)
+        folder.mkdir(exist_ok=True)
+        own = {"now": states, "epoch": self._at_epochs_start}
+        torch.save(own, folder / f"rank-{trainer.global_rank}-of-{trainer.world_size}.pt")
+        has_new_best = self._best_identity() != self._stored_best and "://" not in self.best_model_path
+        for name, source in {_RESUME: written, _BEST: self.best_model_path if has_new_best else ""}.items():
+            # Another node may have a file of that name from an earlier round, but only rank 0 writes a whole one.
+            if trainer.local_rank == 0 and (os.path.isdir(source) or (trainer.is_global_zero and source)):
+                (folder / name).symlink_to(os.path.abspath(source))
+        saving.save_checkpoint(folder, trainer.global_step, tag=callbacks.BEST if has_new_best else None)
+        self._stored_best = self._best_identity()
+        trainer.strategy.barrier()
+        if trainer.local_rank == 0:
+            shutil.rmtree(folder)
+            if not self._just_written:
+                shutil.rmtree(written, ignore_errors=True) if os.path.isdir(written) else Path(written).unlink(True)
+        if self._is_stopping:
+            raise SystemExit
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        """`best_model_path` was on rank 0's node alone, or on one that is gone."""
+        path = self.best_model_path
+        is_stored = path and "://" not in path and self._best_identity() == self._stored_best
+        if saving.current and is_stored and (best := get_checkpoint(tag=callbacks.BEST)):
+            callbacks.once_a_node(best.uri, lambda: callbacks.copy_into_place(best.download() / _BEST, path))

@@ -1,0 +1,122 @@
+"""The callback for Transformers' `Trainer`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import threading
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from transformers import TrainerCallback
+
+from .flyte import callbacks
+from .flyte.checkpoints import get_checkpoint
+from .worker import saving
+from .worker.reporting import report
+from .worker.stopping import should_stop
+
+__all__ = ["FlyteCheckpoint"]
+
+
+def _barrier() -> None:
+    if dist.is_initialized():
+        dist.barrier()
+
+
+def _is_past_its_end(folder: Path) -> bool:
+    """Resumed from the end of its training, the Trainer takes another step unless it has also finished its epochs."""
+    state = json.loads((folder / "trainer_state.json").read_text())
+    control = state["stateful_callbacks"].get("TrainerControl", {}).get("args", {})
+    return bool(control.get("should_training_stop")) and state["epoch"] < state["num_train_epochs"]
+
+
+class FlyteCheckpoint(TrainerCallback):
+    """Stores each checkpoint that the Trainer writes. Before a node goes, it has one written and leaves the function.
+
+    checkpoints = FlyteCheckpoint()
+    Trainer(..., callbacks=[checkpoints]).train(resume_from_checkpoint=checkpoints.restore())
+    """
+
+    def __init__(self) -> None:
+        self._has_restored = self._is_stopping = self._is_extra = False
+        self._found: dict[Path, int] = {}
+
+    def restore(self, fallback: str | None = None) -> str | None:
+        """What `resume_from_checkpoint=` takes. `fallback` is as for `get_checkpoint`."""
+        self._has_restored = True
+        for checkpoint in callbacks.own_checkpoints(self):
+            if not _is_past_its_end(folder := checkpoint.download()):
+                return str(folder)
+            callbacks.say(f"Training had ended at step {checkpoint.step}, so the steps up to that are done again.")
+        found = get_checkpoint(fallback=fallback) if fallback and not callbacks.own_checkpoints(self) else None
+        return str(found.download()) if found else None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if args.save_only_model:
+            raise ValueError("FlyteCheckpoint cannot resume with no optimizer. Set save_only_model=False.")
+        callbacks.begin_training(self, state.global_step, self._has_restored, "resume_from_checkpoint")
+        callbacks.note_timeout(args.ddp_timeout, "TrainingArguments(ddp_timeout=600)")
+        # The timer of Transformers' own handler would stop each rank at another step.
+        self._handler = signal.getsignal(signal.SIGTERM)
+        callbacks.only_note_sigterm(None if getattr(args, "enable_jit_checkpoint", False) else self._handler)
+        files = Path(args.output_dir).glob("checkpoint-*/**/*")
+        self._found = {file: file.stat().st_mtime_ns for file in files if file.is_file()}
+        if should_stop():
+            raise SystemExit
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if saving.current and self._handler is signal.SIG_DFL and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        report(state.global_step)
+        self._is_stopping = should_stop()
+        # What the end of an epoch brings, such as an evaluation, would be skipped by a resume.
+        if not float(state.epoch).is_integer():
+            self._ask_for_save(control)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._ask_for_save(control)
+
+    def _ask_for_save(self, control: Any) -> None:
+        self._is_extra = self._is_stopping and not control.should_save
+        control.should_save |= self._is_stopping
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
+        if saving.current:
+            _barrier()
+            self._remove_stale_files(folder)
+        is_best = state.best_global_step == state.global_step and (not self._is_extra or args.save_strategy == "best")
+        saving.save_checkpoint(
+            folder if folder.exists() else None, state.global_step, tag=callbacks.BEST if is_best else None
+        )
+        awaits_epochs_end = float(state.epoch).is_integer() and args.eval_strategy == "epoch" != args.save_strategy
+        if self._is_stopping and (self._is_extra or not awaits_epochs_end):
+            raise SystemExit
+
+    def _remove_stale_files(self, folder: Path) -> None:
+        """What an earlier round left in this folder, perhaps as another rank, is no part of this checkpoint."""
+        for file in [each for each in self._found if folder in each.parents]:
+            with contextlib.suppress(FileNotFoundError):
+                if self._found.pop(file) == file.stat().st_mtime_ns:
+                    file.unlink()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        if "train_runtime" not in logs:
+            report(state.global_step, **{name: each for name, each in logs.items() if _is_charted(name, each)})
+        elif saving.current and state.best_global_step and (best := get_checkpoint(tag=callbacks.BEST)):
+            # This is the last event before the best model is loaded, which only rank 0's node had, or one that is gone.
+            folder = state.best_model_checkpoint = os.path.join(args.output_dir, f"checkpoint-{best.step}")
+            callbacks.once_a_node(best.uri, lambda: callbacks.copy_into_place(best.download(), folder))
+            _barrier()
+
+
+def _is_charted(name: str, value: object) -> bool:
+    return (
+        isinstance(value, int | float) and name not in ("step", "epoch") and not name.endswith(("_runtime", "_second"))
+    )

@@ -1,0 +1,98 @@
+"""The callbacks, with the real libraries. An epoch has 5 steps."""
+
+import json
+import signal
+
+import pytest
+
+from tests.harness.flyte import Attempt, wait_until
+from tests.harness.operator import Job
+
+BODY = """
+    import json
+    from tests.harness import trainers
+    return trainers.{library}(trainers.Faults(folder, json.loads(faults)), **{arguments!r})
+    """
+PRELOAD = {
+    "transformers": ["transformers.trainer", "transformers.models.gpt2.modeling_gpt2"],
+    "lightning": ["lightning"],
+}
+STEPS = {"eval_strategy": "steps", "eval_steps": 3, "save_steps": 3, "load_best_model_at_end": True}
+EPOCHS = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
+
+
+def events(folder, what):
+    lines = map(json.loads, (folder / "events").read_text().splitlines())
+    return [each for each in lines if (each["what"], each["rank"]) == (what, 0)]
+
+
+@pytest.fixture
+def training(elastic, tmp_path):
+    def make(library, arguments, **config):
+        pytest.importorskip(library)
+        body = BODY.format(library=library, arguments=arguments)
+        work = elastic(body, "list[float]", "folder: str, faults: str", nnodes=2, preload=PRELOAD[library], **config)
+        (tmp_path / "calm").mkdir()
+        return work, work(folder=str(tmp_path / "calm"), faults="[]")
+
+    return make
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("library", "arguments", "faults", "starts"),
+    [
+        (
+            "transformers",
+            STEPS | {"max_steps": 12, "save_total_limit": 1, "enable_jit_checkpoint": True, "flytes_callback": True},
+            [(5, "kill"), (7, "sigterm"), (10, "sigterm"), ("after", "kill")],
+            [0, 3, 7, 10, 10],
+        ),
+        (
+            "transformers",
+            EPOCHS | {"peft": True, "gradient_accumulation_steps": 2, "num_train_epochs": 4, "greater_is_better": True},
+            [(2, "sigterm"), (6, "sigterm"), (8, "kill"), ("after", "kill")],
+            [0, 2, 6, 6, 12],
+        ),
+        (
+            "lightning",
+            {"monitor": "score"},
+            [(2, "sigterm"), (7, "kill"), (8, "sigterm"), (9, "sigterm"), (10, "sigterm"), ("after", "kill")],
+            [0, 2, 5, 8, 9, 10],
+        ),
+        (
+            "lightning",
+            {"every_n_train_steps": 2, "trainer": {"val_check_interval": 2}, "sharded": True},
+            [(4, "kill"), (7, "sigterm"), (12, "kill")],
+            [0, 2, 7, 10],
+        ),
+    ],
+    ids=["transformers", "peft", "lightning", "lightning-sharded"],
+)
+def test_a_killed_or_stopped_worker_changes_no_weight(training, tmp_path, library, arguments, faults, starts):
+    work, calm = training(library, arguments, max_restarts=len(faults))
+    assert work(folder=str(tmp_path), faults=json.dumps(faults)) == calm
+    assert [each["step"] for each in events(tmp_path, "began")] == starts
+    (expected,), finished = events(tmp_path / "calm", "finished"), events(tmp_path, "finished")
+    assert finished == [expected] * (1 + (faults[-1][0] == "after"))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize(
+    ("library", "arguments"),
+    [("transformers", EPOCHS | {"greater_is_better": True}), ("lightning", {"monitor": "score"})],
+    ids=["transformers", "lightning"],
+)
+def test_nor_does_a_replaced_worker_0_or_a_retry(training, tmp_path, library, arguments):
+    work, calm = training(library, arguments, max_preemptions=1)
+    inputs = {"folder": str(tmp_path), "faults": json.dumps([(7, "preempt"), (12, "kill")])}
+    with Job(first := Attempt(tmp_path, work, inputs), environment={"OMP_NUM_THREADS": "1"}) as job:
+        job.start()
+        wait_until((tmp_path / "struck-0").exists, "the step", 200)
+        job.delete(0, signal.SIGTERM)
+        assert job.finish(200).retryable and "newest checkpoint, of step 10" in job.result.error
+    with Job(Attempt(tmp_path, work, inputs, 1, first), environment={"OMP_NUM_THREADS": "1"}) as job:
+        assert job.start().finish(200).outputs == {"o0": calm}
+    assert [each["step"] for each in events(tmp_path, "began")] == [0, 7, 10]
+    assert events(tmp_path, "finished") == events(tmp_path / "calm", "finished")
