@@ -18,7 +18,7 @@ from flytekit import FlyteDirectory, FlyteFile, Resources, task
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from flytekitplugins.torchelastic import Elastic, should_stop
+from flytekitplugins.torchelastic import Elastic, get_checkpoint, report, save_checkpoint, should_stop
 
 
 class Trained(NamedTuple):
@@ -75,52 +75,45 @@ def accuracy(model: nn.Module, test: TensorDataset, device: torch.device) -> flo
     task_config=Elastic(nnodes=2, nproc_per_node=1, max_restarts=3, dshm_size_limit="512Mi"),
     requests=Resources(cpu="1", mem="2Gi"),  # Add gpu="1" to train on a cluster's GPUs.
     environment={"OMP_NUM_THREADS": "1"},  # A pod's only worker would take a thread for each core of the machine.
+    enable_deck=True,
 )
-def train(epochs: int = 15, data: Optional[FlyteDirectory] = None) -> Trained:
+def train(epochs: int = 15, data: Optional[FlyteDirectory] = None, resume_from: Optional[str] = None) -> Trained:
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    context, is_first = flytekit.current_context(), dist.get_rank() == 0
-    folder = Path(context.working_directory)
+    folder, is_first = Path(flytekit.current_context().working_directory), dist.get_rank() == 0
 
     training, test = load(data)
     torch.manual_seed(0)
     model = network(side=training.tensors[0].shape[-1]).to(device)
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
-    first_epoch = first_batch = 0
-    if restored := context.checkpoint.restore():
-        state = torch.load(restored / "state.pt", map_location=device, weights_only=True)
-        model.load_state_dict(state["model"])
-        optimizer.load_state_dict(state["optimizer"])
-        first_epoch, first_batch = state["position"]
-        if is_first:
-            print(f"resuming at epoch {first_epoch + 1}, batch {first_batch + 1}")
-
-    def save(*position: int) -> None:
-        if is_first:
-            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "position": position}
-            torch.save(state, folder / "state.pt")
-            context.checkpoint.save(folder / "state.pt")
+    state, start = {"model": model, "optimizer": optimizer}, 0
+    if checkpoint := get_checkpoint(fallback=resume_from):
+        checkpoint.load(state)
+        start = checkpoint.step
 
     parallel = nn.parallel.DistributedDataParallel(model)
     sampler = DistributedSampler(training)
     loader = DataLoader(training, batch_size=32, sampler=sampler, num_workers=2, persistent_workers=True)
-    for epoch in range(first_epoch, epochs):
+    for epoch in range(start // len(loader), epochs):
         sampler.set_epoch(epoch)
-        for batch, (images, labels) in enumerate(loader):
-            if (epoch, batch) < (first_epoch, first_batch):
+        for step, (images, labels) in enumerate(loader, epoch * len(loader) + 1):
+            if step <= start:
                 continue
-            # After a preemption, this turns true at the same batch on all ranks.
-            if should_stop():
-                save(epoch, batch)
-                raise SystemExit
             optimizer.zero_grad()
             loss = nn.functional.cross_entropy(parallel(images.to(device)), labels.to(device))
             loss.backward()
             optimizer.step()
+            report(step, loss=loss)
+            # After a preemption, this turns true at the same step on all ranks.
+            stopping = should_stop()
+            if stopping or step % len(loader) == 0:
+                save_checkpoint(state, step)
+            if stopping:
+                raise SystemExit
         score = accuracy(model, test, device)
-        save(epoch + 1, 0)
+        report(step, accuracy=score)
         if is_first:
             print(f"epoch {epoch + 1}/{epochs}: loss {loss.item():.4f}, test accuracy {score:.2%}")
 

@@ -1,20 +1,22 @@
-"""Lightning on two nodes, resuming from Flyte's checkpoint. Needs `pip install lightning scikit-learn`.
+"""Lightning on two nodes, resuming after any fault. Needs `pip install lightning scikit-learn`.
 
 pyflyte run examples/lightning_digits.py train
 """
 
 import os
-from pathlib import Path
+from datetime import timedelta
 
 import flytekit
 import lightning
 import torch
 from flytekit import Resources, task
+from lightning.pytorch.strategies import DDPStrategy
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from flytekitplugins.torchelastic import Elastic
+from flytekitplugins.torchelastic.lightning import FlyteCheckpoint
 
 
 class Classifier(lightning.LightningModule):
@@ -28,36 +30,33 @@ class Classifier(lightning.LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), lr=1e-2)
 
-    def on_train_epoch_end(self) -> None:
-        context = flytekit.current_context()
-        file = Path(context.working_directory) / "last.ckpt"
-        self.trainer.save_checkpoint(file)
-        if self.trainer.is_global_zero:
-            context.checkpoint.save(file)
-            print(f"epoch {self.current_epoch + 1} saved")
+    def validation_step(self, batch: list[torch.Tensor]) -> None:
+        self.log("accuracy", (self.layers(batch[0]).argmax(1) == batch[1]).float().mean(), sync_dist=True)
 
 
 @task(
-    task_config=Elastic(nnodes=2, max_restarts=3, dshm_size_limit="256Mi", preload=("lightning", "sklearn.datasets")),
+    task_config=Elastic(nnodes=2, max_restarts=3, dshm_size_limit="256Mi", preload=["lightning", "sklearn.datasets"]),
     requests=Resources(cpu="1", mem="2Gi"),
 )
 def train(epochs: int = 10) -> float:
     pixels, digits = load_digits(return_X_y=True)
     images, labels = torch.tensor(pixels).float() / 16, torch.tensor(digits)
     held_out = torch.arange(len(labels)) % 5 == 0
+    checkpoints = FlyteCheckpoint(monitor="accuracy", mode="max")
     trainer = lightning.Trainer(
         accelerator="gpu" if torch.cuda.is_available() else "cpu",
-        strategy="ddp",
+        strategy=DDPStrategy(timeout=timedelta(minutes=10)),  # Lightning's own is 30 minutes.
         # From the round, not the config, so that a range of nodes works too.
         num_nodes=int(os.environ["GROUP_WORLD_SIZE"]),
         devices=int(os.environ["LOCAL_WORLD_SIZE"]),
         max_epochs=epochs,
         logger=False,
-        enable_checkpointing=False,
+        callbacks=[checkpoints],
+        default_root_dir=flytekit.current_context().working_directory,
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    model, restored = Classifier(), flytekit.current_context().checkpoint.restore()
-    loader = DataLoader(TensorDataset(images[~held_out], labels[~held_out]), batch_size=32, shuffle=True)
-    trainer.fit(model, loader, ckpt_path=restored / "last.ckpt" if restored else None)
-    return (model.cpu().layers(images[held_out]).argmax(1) == labels[held_out]).float().mean().item()
+    training = DataLoader(TensorDataset(images[~held_out], labels[~held_out]), batch_size=32, shuffle=True)
+    validation = DataLoader(TensorDataset(images[held_out], labels[held_out]), batch_size=180)
+    trainer.fit(Classifier(), training, validation, ckpt_path=checkpoints.restore())
+    return float(checkpoints.best_model_score)

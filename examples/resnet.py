@@ -16,7 +16,7 @@ from flytekit import FlyteDirectory, FlyteFile, Resources, task
 from torch.utils.data import DataLoader, DistributedSampler, Subset
 from torchvision import datasets, models, transforms
 
-from flytekitplugins.torchelastic import Elastic
+from flytekitplugins.torchelastic import Elastic, get_checkpoint, report, save_checkpoint, should_stop
 
 
 class Trained(NamedTuple):
@@ -26,7 +26,12 @@ class Trained(NamedTuple):
 
 @task(
     task_config=Elastic(
-        nnodes="2:4", nproc_per_node="auto", max_restarts=5, dshm_size_limit="8Gi", preload=("torchvision",)
+        nnodes="2:4",
+        nproc_per_node="auto",
+        max_restarts=3,
+        max_preemptions=20,
+        dshm_size_limit="8Gi",
+        preload=["torchvision"],
     ),
     requests=Resources(cpu="8", mem="32Gi", gpu="1"),
     interruptible=True,
@@ -49,31 +54,37 @@ def train(images: FlyteDirectory, epochs: int = 10, side: int = 224, global_batc
 
     model = models.resnet18(num_classes=len(training.classes)).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
-    file, done = Path(context.working_directory) / "resnet18.pt", 0
-    if restored := context.checkpoint.restore():
-        state = torch.load(restored / file.name, map_location=device, weights_only=True)
-        model.load_state_dict(state["model"])
-        optimizer.load_state_dict(state["optimizer"])
-        done = state["epochs"]
+    # In images, not in batches, since a rank's batch changes with the number of ranks.
+    state, step = {"model": model, "optimizer": optimizer, "epoch": 0, "seen": 0}, 0
+    if checkpoint := get_checkpoint():
+        checkpoint.load(state)
+        step = checkpoint.step
 
     parallel, sampler = torch.nn.parallel.DistributedDataParallel(model), DistributedSampler(training)
     # The global batch stays the same when the job shrinks or grows, so the learning rate can too.
     batch = max(2, global_batch // world)
-    loader = DataLoader(
-        training, batch, sampler=sampler, num_workers=4 if on_gpu else 1, drop_last=len(sampler) > batch
-    )
-    for epoch in range(done, epochs):
+    for epoch in range(state["epoch"], epochs):
         sampler.set_epoch(epoch)
+        left = list(sampler)[state["seen"] // world :]
+        loader = DataLoader(
+            training, batch, sampler=left, num_workers=4 if on_gpu else 1, drop_last=len(sampler) > batch
+        )
         for pixels, labels in loader:
             optimizer.zero_grad()
             loss = torch.nn.functional.cross_entropy(parallel(pixels.to(device)), labels.to(device))
             loss.backward()
             optimizer.step()
+            step, state["seen"] = step + 1, state["seen"] + batch * world
+            report(step, loss=loss)
+            if should_stop():
+                save_checkpoint(state, step)
+                raise SystemExit
+        state.update(epoch=epoch + 1, seen=0)
+        save_checkpoint(state, step)
         if rank == 0:
-            torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "epochs": epoch + 1}, file)
-            context.checkpoint.save(file)
-            print(f"epoch {epoch + 1}/{epochs} on {world} ranks: loss {loss.item():.3f}")
+            print(f"epoch {epoch + 1}/{epochs} on {world} ranks")
 
+    file = Path(context.working_directory) / "resnet18.pt"
     right = torch.zeros((), device=device)
     with torch.no_grad():
         for pixels, labels in DataLoader(Subset(validation, range(rank, len(validation), world)), batch):

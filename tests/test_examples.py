@@ -62,6 +62,49 @@ def test_lightning():
     assert float(pyflyte("run", "examples/lightning_digits.py", "train").split()[-1]) > 0.9
 
 
+@needs("torch.distributed.fsdp._fully_shard")
+@pytest.mark.slow
+def test_fsdp2_and_going_on_from_its_checkpoint():
+    uri, loss = re.search(
+        r"uri=(.*), loss=([\d.]+)", pyflyte("run", "examples/fsdp2.py", "train", "--steps", 40)
+    ).groups()
+    output = pyflyte("run", "examples/fsdp2.py", "train", "--steps", 50, "--resume_from", uri)
+    assert "step-50-" in output and float(re.search(r"loss=([\d.]+)\)", output)[1]) < float(loss) < 2
+
+
+@needs("transformers")
+@pytest.mark.slow
+def test_fine_tuning_a_public_language_model():
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot_download("distilbert/distilgpt2", allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except OSError as error:
+        pytest.skip(f"needs the model hub: {error}")
+    output = pyflyte("run", "examples/language_model.py", "fine_tune", "--steps", 2)
+    assert 1 < float(re.search(r"perplexity=([\d.]+)", output)[1]) < 1000
+
+
+@needs("accelerate")
+@pytest.mark.slow
+def test_the_recipe_for_accelerate_resumes_exactly(elastic):
+    recipe = re.search(r"## Accelerate.*?```python\n(.*?)```", (ROOT / "docs/frameworks.md").read_text(), re.S)[1]
+    start = """
+import accelerate, tempfile
+from flytekitplugins.torchelastic import get_checkpoint, save_checkpoint, should_stop
+accelerator, steps = accelerate.Accelerator(cpu=True), 300
+torch.manual_seed(rank)
+model = torch.nn.Linear(2, 1)
+model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
+def train_step(step):
+    assert attempt or step != crash or not get_checkpoint()
+    accelerator.backward(model(torch.randn(4, 2)).square().sum()), optimizer.step(), optimizer.zero_grad()
+"""
+    end = "assert start == 200 * attempt\nreturn model.module.weight[0].tolist()"
+    work = elastic(start + recipe + end, "list[float]", "crash: int", nnodes=2, max_restarts=1)
+    assert work(crash=250) == work(crash=0)
+
+
 @needs("torchvision")
 @pytest.mark.slow
 def test_resnet(tmp_path):

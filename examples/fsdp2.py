@@ -1,0 +1,71 @@
+"""A small transformer under FSDP2, on as many of 2 to 4 nodes as there are. Needs torch 2.6.
+
+pyflyte run examples/fsdp2.py train
+pyflyte run examples/fsdp2.py train --steps 400 --resume_from URI
+"""
+
+import os
+from typing import NamedTuple, Optional
+
+import torch
+import torch.distributed as dist
+from flytekit import Resources, task
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+from flytekitplugins.torchelastic import Elastic, get_checkpoint, report, save_checkpoint, should_stop
+
+TOKENS, LENGTH, WIDTH, GLOBAL_BATCH = 32, 16, 64, 48
+
+
+class Trained(NamedTuple):
+    uri: str
+    loss: float
+
+
+def batch(step: int) -> torch.Tensor:
+    """Sequences that count upwards. They depend on the step alone, so the data needs no checkpoint."""
+    first = torch.randint(TOKENS, (GLOBAL_BATCH, 1), generator=torch.Generator().manual_seed(step))
+    return ((first + torch.arange(LENGTH)) % TOKENS)[dist.get_rank() :: dist.get_world_size()]
+
+
+@task(
+    task_config=Elastic(nnodes="2:4", max_restarts=3, max_preemptions=20, dshm_size_limit="1Gi"),
+    requests=Resources(cpu="1", mem="2Gi"),  # Add gpu="1" to train on a cluster's GPUs.
+    enable_deck=True,
+)
+def train(steps: int = 200, resume_from: Optional[str] = None) -> Trained:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    torch.manual_seed(0)
+    layers = [nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, 0, batch_first=True) for _ in range(2)]
+    model = nn.Sequential(nn.Embedding(TOKENS, WIDTH), *layers, nn.Linear(WIDTH, TOKENS))
+    mesh = dist.init_device_mesh(device, (dist.get_world_size(),))
+    for module in (*layers, model):
+        fully_shard(module, mesh=mesh)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+
+    def loss_at(step: int) -> torch.Tensor:
+        tokens = batch(step).to(device)
+        return nn.functional.cross_entropy(model(tokens).transpose(1, 2), (tokens + 1) % TOKENS)
+
+    # Each rank saves its shards, and loads those that it has now, whatever the number of ranks was then.
+    state, start = {"model": model, "optimizer": optimizer}, 0
+    if checkpoint := get_checkpoint(fallback=resume_from):
+        checkpoint.load(state)
+        start = checkpoint.step
+    for step in range(start + 1, steps + 1):
+        optimizer.zero_grad()
+        (loss := loss_at(step)).backward()
+        optimizer.step()
+        report(step, loss=loss)
+        stopping = should_stop()
+        if stopping or step % 50 == 0:
+            save_checkpoint(state, step)
+        if stopping:
+            raise SystemExit
+    final = save_checkpoint(state, steps, tag="final").result()
+    with torch.no_grad():
+        return Trained(final.uri, loss_at(0).item())
