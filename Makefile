@@ -15,7 +15,7 @@ $(VENV)/.example: setup.py
 	touch $@
 
 $(VENV)/.test: $(VENV)/.example
-	$(BIN)/pip install --quiet $(TORCH) --editable '.[examples,test,dev]'
+	$(BIN)/pip install --quiet $(TORCH) --editable '.[examples,lightning,transformers,test,dev]'
 	touch $@
 
 example: $(VENV)/.example
@@ -53,6 +53,9 @@ bench: $(VENV)/.test
 	$(BIN)/python -m benchmarks.simulate
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.slow_store
+	$(BIN)/python -m benchmarks.checkpoints
+	$(BIN)/python -m benchmarks.checkpoint_faults
+	$(BIN)/python -m benchmarks.spot
 	$(BIN)/python -m benchmarks.soak
 	$(BIN)/python -m benchmarks.chaos
 	$(BIN)/python -m benchmarks.chaos --stock

@@ -226,3 +226,12 @@ def test_what_the_released_code_and_the_stock_plugin_wrote_opens(elastic, tmp_pa
     previous = Attempt(tmp_path / "released", work, {"folder": ""}, 1)
     operator.run(Attempt(tmp_path / "released", work, {"folder": str(tmp_path / "out")}, 2, previous))
     assert contents(tmp_path / "out") == expected["released"]
+
+
+@pytest.mark.slow
+def test_fsdp2_on_pods_resumes_exactly_after_faults_in_the_copy_the_upload_and_a_resize(s3, tmp_path):
+    pytest.importorskip("torch.distributed.fsdp._fully_shard")
+    from benchmarks.checkpoint_faults import run
+
+    resumes, wrong = run(tmp_path, s3, ["worker, in the copy", "pod, in the upload", "worker, in a resize"], seed=0)
+    assert resumes >= 3 and wrong == []

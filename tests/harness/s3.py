@@ -32,6 +32,8 @@ class Proxy:
             access_key_id="tester",
             secret_access_key=uuid.uuid4().hex,
         )
+        self.direct = {"FLYTE_AWS_ENDPOINT": f"http://127.0.0.1:{port}"}
+        """Past the proxy, which would be the bottleneck for gigabytes."""
         keys = ("endpoint", "access_key_id", "secret_access_key")
         self.environment = {f"FLYTE_AWS_{key.upper()}": getattr(self.config, key) for key in keys}
 
