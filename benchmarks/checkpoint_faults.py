@@ -98,13 +98,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--skip", type=int, default=0, help="Leaves out as many of the first faults.")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     kinds = random.Random(options.seed).choices(list(WEIGHTS), list(WEIGHTS.values()), k=options.faults)
     resumes, wrong = 0, []
     with tempfile.TemporaryDirectory() as folder, s3.serving(Path(folder, "s3")) as store:
         store.latency = 0.02
-        for first in range(0, len(kinds), FAULTS_A_JOB):
+        for first in range(options.skip, len(kinds), FAULTS_A_JOB):
             (own := Path(folder, f"job-{first}")).mkdir()
             checked, found = run(own, store, kinds[first : first + FAULTS_A_JOB], options.seed + first)
             resumes, wrong = resumes + checked, wrong + found

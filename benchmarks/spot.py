@@ -46,8 +46,9 @@ class Run(training.Run):
                 tensor.fill_(number)
         dist.barrier()
         self.note("loading")
-        for state["step"] in itertools.count(state["step"] + 1):
+        while True:
             time.sleep(PACE)
+            state["step"] += 1
             is_stopping = (
                 self.agree(self.told_to_stop) if is_released else self.agree(False) or torchelastic.should_stop()
             )
@@ -61,7 +62,6 @@ class Run(training.Run):
                 self.note("stopping" if is_stopping else "saving")
             if is_stopping:
                 raise SystemExit
-        return []
 
 
 def account(job: Scenario, start: float, end: float) -> dict[str, float]:

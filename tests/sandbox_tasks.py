@@ -1,6 +1,5 @@
 """The tasks that tests/test_sandbox.py runs on a real backend, beside the examples."""
 
-import itertools
 import os
 import signal
 import socket
@@ -8,10 +7,11 @@ import sys
 import time
 
 import flytekit
-from flytekit import PodTemplate, Resources, map_task, task, workflow
+from flytekit import PodTemplate, Resources, dynamic, map_task, task, workflow
+from flytekit.exceptions.user import FlyteRecoverableException
 from kubernetes.client import V1Container, V1EnvVar, V1PodSpec
 
-from flytekitplugins.torchelastic import Elastic, should_stop
+from flytekitplugins.torchelastic import Elastic, get_checkpoint, report, save_checkpoint, should_stop
 
 SMALL = Resources(cpu="100m", mem="2Gi")
 
@@ -21,6 +21,8 @@ if os.environ.get("_F_WN", "").endswith(os.environ.get("BAD_POD", "none")):
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     print("importing", flush=True)
     signal.pause()
+if os.environ.get("FLYTE_ATTEMPT_NUMBER") == os.environ.get("BAD_ATTEMPT", "none"):
+    raise ImportError("this attempt dies in its import")
 
 
 def ranks() -> int:
@@ -64,22 +66,52 @@ def a_range() -> str:
     return until_restarted()
 
 
-@task(task_config=Elastic(nnodes=2, max_restarts=1), requests=SMALL)
-def until_stopped() -> bool:
-    import torch.distributed as dist
-
-    checkpoint, steps = flytekit.current_context().checkpoint, [0] * ranks()
-    if restored := checkpoint.read():
-        return len(set(restored.split())) == 1
-    for step in itertools.count():
-        if should_stop():
-            break
+def until_stopped(saving_takes: float = 0) -> int:
+    """The next round returns the step that it finds, if the ranks stopped there together."""
+    state, step = {"ranks": ranks(), "step": 0}, 0
+    if checkpoint := get_checkpoint():
+        checkpoint.load(state)
+        print(f"resumed at {time.time()}", flush=True)
+        return state["step"]
+    while True:
+        step += 1
+        report(step, loss=1 / step)
         if step == 10:
+            save_checkpoint(state | {"step": step}, step).result()
             print("training", flush=True)
-        time.sleep(0.01 * (1 + dist.get_rank()))
-    dist.all_gather_object(steps, step)
-    checkpoint.write(" ".join(map(str, steps)).encode())
-    return False
+        if should_stop():
+            time.sleep(saving_takes)
+            save_checkpoint(state | {"step": step}, step)
+            raise SystemExit
+        time.sleep(0.01 * (1 + int(os.environ["RANK"])))
+
+
+@task(task_config=Elastic(nnodes=2, max_preemptions=1), requests=SMALL, enable_deck=True)
+def one_preemption() -> int:
+    return until_stopped()
+
+
+@task(task_config=Elastic(nnodes="1:2"), requests=SMALL)
+def a_stopping_range() -> int:
+    return until_stopped()
+
+
+@task(task_config=Elastic(nnodes=2), requests=SMALL, retries=1)
+def a_slow_save() -> int:
+    return until_stopped(20)
+
+
+@task(task_config=Elastic(), requests=SMALL, retries=1)
+def fails_once_it_has_saved() -> int:
+    if checkpoint := get_checkpoint():
+        return checkpoint.step
+    save_checkpoint({"x": 1}, 7)
+    raise FlyteRecoverableException("saved")
+
+
+@workflow
+def recoverable() -> int:
+    return fails_once_it_has_saved()
 
 
 @task(task_config=Elastic(nnodes="1:2", rdzv_configs={"last_call_timeout": 1}), requests=SMALL)
@@ -97,6 +129,16 @@ def times_ranks(number: int) -> int:
 @workflow
 def mapped() -> list[int]:
     return map_task(times_ranks)(number=[1, 5])
+
+
+@dynamic(requests=SMALL)
+def sweep(sizes: list[int]) -> list[int]:
+    return [times_ranks(number=1).with_overrides(task_config=Elastic(1, size)) for size in sizes]
+
+
+@workflow
+def sized() -> list[int]:
+    return sweep(sizes=[1, 3])
 
 
 config = Elastic(nnodes=2, dshm_size_limit="128Mi")

@@ -1,5 +1,6 @@
 """Runs on the Flyte that the usual config names, with the image that $IMAGE names."""
 
+import contextlib
 import json
 import os
 import re
@@ -27,14 +28,14 @@ TASKS = "tests/sandbox_tasks.py"
 class Execution:
     def __init__(self, file, entity, **variables):
         self.name = f"e{uuid.uuid4().hex[:15]}"
+        self.remote = FlyteRemote(Config.auto(), PROJECT, DOMAIN)
         options = ["--project", PROJECT, "--domain", DOMAIN, "--name", self.name, "--image", os.environ["IMAGE"]]
         options += [f"--env={name}={value}" for name, value in variables.items()]
         subprocess.run([BIN / "pyflyte", "run", "--remote", *options, file, entity], cwd=ROOT, check=True)
 
     def wait(self):
-        remote = FlyteRemote(Config.auto(), PROJECT, DOMAIN)
-        execution = remote.fetch_execution(name=self.name)
-        return remote.wait(execution, timedelta(minutes=12), timedelta(seconds=1), sync_nodes=False)
+        execution = self.remote.fetch_execution(name=self.name)
+        return self.remote.wait(execution, timedelta(minutes=12), timedelta(seconds=1), sync_nodes=False)
 
     def output(self, kind=str):
         execution = self.wait()
@@ -143,11 +144,54 @@ def test_worker_0_is_deleted(name, result):
 
 
 @needs_kubectl
-def test_a_preemption_stops_all_ranks_at_the_same_call():
-    execution = Execution(TASKS, "until_stopped")
+def test_a_job_has_its_deck_while_it_runs_and_a_preemption_spends_its_own_budget():
+    execution = Execution(TASKS, "one_preemption")
     execution.await_log(1, "training")
+    remote = execution.remote
+
+    def page():
+        time.sleep(0.5)
+        nodes, _ = remote.client.list_node_executions(remote.fetch_execution(name=execution.name).id)
+        with contextlib.suppress(FileNotFoundError):
+            for uri in filter(None, (node.closure.deck_uri for node in nodes)):
+                html = remote.file_access.get_filesystem_for_path(uri).cat_file(uri).decode()
+                return "Running round 1" in html and "step-10-" in html and "loss=" in html
+        return False
+
+    wait_until(page, "the deck", 60)
     execution.kubectl("delete", "pod", execution.pod(0), "--wait=false")
-    assert execution.output(bool) is True
+    assert execution.output(int) > 10
+
+
+@needs_kubectl
+@pytest.mark.parametrize(("node", "name"), [(0, "SIGKILL"), (1, "SIGKILL"), (0, "SIGSTOP")])
+def test_a_range_goes_on_without_a_node_that_dies_or_goes_silent(node, name):
+    execution = Execution(TASKS, "a_stopping_range")
+    execution.await_log(1, "training")
+    # In the container, -1 is all of its processes but the first.
+    strike = f"import os, signal, time; print(time.time(), flush=True); os.kill(-1, signal.{name})"
+    start = float(execution.kubectl("exec", execution.pod(node), "--", "python", "-c", strike))
+    print(f"resumed after {float(execution.await_log(1 - node, r'resumed at ([0-9.]+)')[1]) - start:.1f} s")
+    assert execution.output(int) == 10
+
+
+@needs_kubectl
+def test_a_retry_waits_for_a_slow_save_of_the_attempt_before():
+    execution = Execution(TASKS, "a_slow_save")
+    execution.await_log(1, "training")
+    execution.kubectl("delete", "pod", execution.pod(1), "--wait=false")
+    assert execution.output(int) > 10
+
+
+def test_recover_finds_the_checkpoint_though_the_last_attempt_died_in_its_import():
+    execution = Execution(TASKS, "recoverable", BAD_ATTEMPT=1)
+    assert "dies in its import" in (failed := execution.wait()).error.message
+    execution.name = execution.remote.client.recover_execution(failed.id, f"{execution.name}r").name
+    assert execution.output(int) == 7
+
+
+def test_a_dynamic_workflow_sizes_a_task_by_its_input():
+    assert Execution(TASKS, "sized").output(list[int]) == [1, 3]
 
 
 @needs_kubectl

@@ -25,7 +25,7 @@ class Run(training.Run):
     def armed(self):
         """The fault that the test has left for this rank's next save."""
         with contextlib.suppress(FileNotFoundError):
-            file = (self.folder / f"armed-{self.rank}").rename(self.folder / "taken")
+            file = (self.folder / f"armed-{self.rank}").rename(self.folder / f"taken-{self.rank}")
             return json.loads(file.read_text())
         return {}
 
