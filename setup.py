@@ -30,8 +30,8 @@ setup(
     ],
     extras_require={
         "examples": ["scikit-learn"],
-        "lightning": ["lightning>=2.5,<3"],
-        "transformers": ["transformers>=4.56,<6", "accelerate>=1.0"],
+        "lightning": ["lightning>=2.6,<3"],
+        "transformers": ["transformers>=5.27,<6", "accelerate"],
         "test": [
             "build",
             "hypothesis",
