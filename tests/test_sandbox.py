@@ -185,7 +185,8 @@ def test_a_retry_waits_for_a_slow_save_of_the_attempt_before():
 
 def test_recover_finds_the_checkpoint_though_the_last_attempt_died_in_its_import():
     execution = Execution(TASKS, "recoverable", BAD_ATTEMPT=1)
-    assert "dies in its import" in (failed := execution.wait()).error.message
+    failed = execution.wait()
+    assert "dies in its import" in failed.error.message
     execution.name = execution.remote.client.recover_execution(failed.id, f"{execution.name}r").name
     assert execution.output(int) == 7
 
