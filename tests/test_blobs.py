@@ -12,7 +12,7 @@ from flytekit.configuration import DataConfig
 from flytekit.core.data_persistence import FileAccessProvider
 
 from flytekitplugins.torchelastic import RetryableError
-from flytekitplugins.torchelastic.checkpoint.manager import CheckpointManager
+from flytekitplugins.torchelastic.checkpoint.legacy.manager import CheckpointManager
 from flytekitplugins.torchelastic.controller.job_state import JobStore, Owner
 from flytekitplugins.torchelastic.core.blobs import Blobs, ThreadedBlobs
 from flytekitplugins.torchelastic.core.records import History
@@ -69,7 +69,7 @@ def test_a_task_that_never_saves_needs_no_permission_to_delete(store, mocker):
     mocker.patch.object(Blobs, "write", as_on_gcs)
     remove = mocker.patch.object(Blobs, "remove")
     for _controller in range(2):
-        manager = CheckpointManager(blobs, store[1], None, None)
+        manager = CheckpointManager(blobs, store[1])
         assert [manager.begin_round(manager.next_index(2)).saves for _ in range(2)] == [[], []]
         manager.close(succeeded=True)
     assert not remove.called

@@ -175,6 +175,7 @@ def test_outside_a_task_nothing_is_stored_and_a_wrong_address_is_an_error(tmp_pa
             save_checkpoint(*arguments)
 
 
+@pytest.mark.slow
 def test_a_retry_waits_for_the_last_attempts_save_on_sigterm_and_recover_outlives_a_failed_import(saving, tmp_path):
     body = """
         if checkpoint := get_checkpoint():

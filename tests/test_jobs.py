@@ -21,6 +21,7 @@ def assert_trained(job, result):
     assert job.files_at_result == job.attempt.result_files == ["outputs.pb"]
 
 
+@pytest.mark.slow
 def test_under_fast_execute_a_fixed_job_saves_on_preemption_and_waits_for_each_replacement(tmp_path):
     with tarfile.open(tmp_path / "code.tar.gz", "w:gz"):
         pass

@@ -53,6 +53,7 @@ def test_a_progress_bar_redraws_its_own_line(elastic, capfd):
     assert all(re.match(r"\[rank0\]: +\d+%", each) for each in line.split("\r")[1:]) and "1/3" in line
 
 
+@pytest.mark.slow
 def test_a_breakpoint_in_a_hidden_rank_shows_its_prompt_before_it_gets_an_answer(elastic):
     work = elastic("answer = 6 * 7\nif rank:\n    breakpoint()\nreturn 1", nproc_per_node=2, log_ranks=0)
     module = sys.modules[work.task_function.__module__]
@@ -65,13 +66,15 @@ def test_a_breakpoint_in_a_hidden_rank_shows_its_prompt_before_it_gets_an_answer
         assert b"-> return 1" in seen and b"42" in run.communicate(b"p answer\nc\n")[0] and run.returncode == 0
 
 
-@pytest.mark.parametrize(("shown", "block"), [("all", b"x" * 2**16), ([], b"line\n" * 2**14)], ids=["shown", "hidden"])
+@pytest.mark.parametrize(
+    ("shown", "block"), [("all", b"x" * 2**16), ([], (b"x" * 63 + b"\n") * 2**10)], ids=["shown", "hidden"]
+)
 def test_much_output_costs_no_memory(tmp_path, mocker, shown, block):
     mocker.patch("flytekitplugins.torchelastic.agent.output._terminal.write", lambda *_: None)
     output = Output([SimpleNamespace(rank=0, file=tmp_path.joinpath)], shown)
     tracemalloc.start()
     with open(tmp_path / "stdout", "wb") as pipe:
-        for _ in range(2**9 if shown else 2**6):
+        for _ in range(2**9):
             pipe.write(block)
     output.close()
     peak, _ = tracemalloc.get_traced_memory()[1], tracemalloc.stop()

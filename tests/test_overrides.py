@@ -5,6 +5,7 @@ from collections import OrderedDict
 import pytest
 from flytekit import PodTemplate, map_task, workflow
 from flytekit.configuration import Image, ImageConfig, SerializationSettings
+from flytekit.testing import task_mock
 from flytekit.tools.module_loader import load_object_from_module
 from flytekit.tools.translator import get_serializable
 from kubernetes.client import V1Container, V1PodSpec
@@ -31,6 +32,7 @@ def plain(after: int = 0) -> int:
     return int(os.environ["GROUP_WORLD_SIZE"])
 
 small, large = task(plain, forked(1)), task(plain, forked(2))
+shapes = {nodes: task(plain, forked(nodes)) for nodes in (4, 5)}
 
 @workflow
 def inner(after: int) -> int:
@@ -100,6 +102,7 @@ def test_as_registered_each_node_has_its_whole_config_and_its_pod_finds_that(flo
     assert load(first).task_config == config and load(second) is flows.size and flows.size.task_config.nnodes == 1
 
 
+@pytest.mark.slow
 def test_a_pod_runs_the_overridden_config(flows, tmp_path):
     task = flows.size.with_config(Elastic(2, start_method="fork"))
     assert operator.run(Attempt(tmp_path, task, {"after": 0})).result.outputs == {"o0": 2}
@@ -109,6 +112,14 @@ def test_two_tasks_of_one_function_have_their_own_names_and_configs(flows):
     tasks = [flows.size, flows.twin, flows.small, flows.large]
     assert [each.name.rpartition(".")[2] for each in tasks] == ["size", "twin", "small", "large"]
     assert [load(register(each)) for each in tasks] == tasks
+    assert len({each.name for each in flows.shapes.values()}) == 2
+    assert [load(register(each)).task_config.nnodes for each in flows.shapes.values()] == [4, 5]
+
+
+def test_a_mock_of_the_task_covers_its_overridden_nodes(flows):
+    with task_mock(flows.size) as mock:
+        mock.return_value = 99
+        assert flows.inner(after=0) == 99
 
 
 def test_other_overrides_are_checked_as_the_tasks_own_arguments_are(flows):

@@ -139,7 +139,7 @@ def test_a_pods_lone_worker_gets_a_fork_server_only_for_restarts_and_with_memory
     mocker, workers, max_restarts, gibibytes, method
 ):
     mocker.patch.object(machine, "memory_limit", return_value=gibibytes * 2**30)
-    settings = mocker.Mock(min_nodes=2, max_nodes=2, max_restarts=max_restarts, in_pod=True)
+    settings = mocker.Mock(replaces_pods=max_restarts > 0, in_pod=True)
     assert run._start_method(Elastic(), settings, workers) == method
 
 

@@ -78,7 +78,7 @@ def test_its_signal_handler_runs_and_its_exit_is_then_no_success(script, tmp_pat
         signal.pause()
         """
     with pytest.raises(SystemExit, match="143"):
-        script(source, "run_script('train.py', out)")()
+        script(source, "run_script('train.py', out)\nout.write_text('went on')")()
     assert (tmp_path / "out").read_text() == "saved"
 
 

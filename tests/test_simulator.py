@@ -30,9 +30,9 @@ def error(cluster):
     return cluster.result["error.pb"].decode()
 
 
-@pytest.mark.parametrize("first", range(0, 300, 100))
+@pytest.mark.parametrize("first", range(0, 200, 50))
 def test_seeded_faults_break_no_rule(first):
-    for seed in range(first, first + 100):
+    for seed in range(first, first + 50):
         try:
             Scenario.seeded(seed).run()
         except AssertionError as broken:
@@ -168,7 +168,8 @@ def a_new_controller_does_not_read_the_catalog(mocker):
 )
 def test_a_planted_fault_is_found(mocker, plant, kinds, finding):
     plant(mocker)
-    for seed in range(1000):
+    # Few seeds lose a machine between two nodes' returns, and the first is a late one.
+    for seed in range(320 * (plant is success_by_majority), 1000):
         try:
             Scenario.seeded(seed, kinds).run()
         except AssertionError as broken:

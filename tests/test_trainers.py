@@ -1,10 +1,13 @@
 """The callbacks, with the real libraries. An epoch has 5 steps."""
 
 import json
+import re
+import shutil
 import signal
 
 import pytest
 
+from flytekitplugins.torchelastic import WorkerError
 from tests.harness.flyte import Attempt, wait_until
 from tests.harness.operator import Job
 
@@ -62,7 +65,7 @@ def training(elastic, tmp_path):
         ),
         (
             "lightning",
-            {"every_n_train_steps": 2, "trainer": {"val_check_interval": 2}, "sharded": True},
+            {"every_n_train_steps": 2, "trainer": {"val_check_interval": 2}, "sharded": True, "stateful": True},
             [(4, "kill"), (7, "sigterm"), (12, "kill")],
             [0, 2, 7, 10],
         ),
@@ -96,3 +99,22 @@ def test_nor_does_a_replaced_worker_0_or_a_retry(training, tmp_path, library, ar
         assert job.start().finish(200).outputs == {"o0": calm}
     assert [each["step"] for each in events(tmp_path, "began")] == [0, 7, 10]
     assert events(tmp_path, "finished") == events(tmp_path / "calm", "finished")
+
+
+@pytest.mark.slow
+def test_transformers_goes_on_from_another_jobs_checkpoint_with_a_best_model_of_its_own(training, tmp_path, capfd):
+    training("transformers", STEPS | {"max_steps": 6})
+    uri = re.findall(r"newest checkpoint: step 6, (.*)", capfd.readouterr().err)[0]
+    shutil.rmtree(tmp_path / "calm")
+    work, calm = training("transformers", STEPS | {"max_steps": 8, "fallback": uri}, max_restarts=1)
+    assert work(folder=str(tmp_path), faults='[["after", "kill"]]') == calm
+    assert [each["step"] for each in events(tmp_path, "began")] == [6, 6] and events(tmp_path, "finished")[0][
+        "best"
+    ] == 8
+
+
+@pytest.mark.slow
+def test_transformers_refuses_to_count_in_epochs_on_a_range(training, monkeypatch):
+    monkeypatch.setenv("PET_NNODES", "2:4")
+    with pytest.raises(WorkerError, match="give max_steps instead of num_train_epochs"):
+        training("transformers", {})

@@ -59,14 +59,23 @@ class FlyteCheckpoint(ModelCheckpoint):
         self._at_epochs_start: dict[str, Any] = {}
         self._pending_epoch_start: dict[str, Any] | None = None
         self._users_handler: Any = None
+        self._loaders: Any = None
         self._stores = 0
 
     def restore(self, fallback: str | None = None) -> str | None:
         """What `ckpt_path=` takes. `fallback` is as for `get_checkpoint`."""
-        self._has_restored, self._is_own = True, bool(callbacks.own_checkpoints(self))
+        self._has_restored, self._is_own = True, bool(callbacks.own_checkpoints())
         checkpoint = get_checkpoint(fallback=fallback)
         self._restored = checkpoint.download() if checkpoint else None
         return str(self._restored / _RESUME) if self._restored else None
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if self not in trainer.checkpoint_callbacks:
+            raise TypeError(
+                "FlyteCheckpoint was made for the other of the packages lightning and pytorch_lightning. Import yours "
+                "before flytekitplugins.torchelastic.lightning."
+            )
+        super().setup(trainer, pl_module, stage)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """With a logger, the folder has a new version in each round, and Lightning would forget the best score."""
@@ -89,6 +98,7 @@ class FlyteCheckpoint(ModelCheckpoint):
         checkpoint["has_stopped_early"] = trainer.should_stop
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self._loaders = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader")
         if self._is_own and trainer.state.fn == "fit":
             trainer.should_stop = checkpoint.get("has_stopped_early", False)
 
@@ -113,23 +123,30 @@ class FlyteCheckpoint(ModelCheckpoint):
 
     def _resume_data(self, trainer: Any, own_file: Path) -> None:
         """Lightning restores no random state, and would begin the loader again, whatever batch it goes on from."""
-        own = torch.load(own_file, weights_only=False) if own_file.exists() else {}
+        own = torch.load(own_file, "cpu", weights_only=False) if own_file.exists() else {}
         loop = trainer.fit_loop
         fetcher, loaders, batches = loop._data_fetcher, loop._combined_loader.flattened, loop.epoch_loop.batch_progress
         done, epoch = batches.current.processed, loop.epoch_progress.current.processed
         is_mid_epoch = loop.epoch_progress.current.started > epoch
         self._at_epochs_start = own.get("epoch", {})
-        if not all(hasattr(each, "load_state_dict") for each in loaders):
-            if own:
-                _set_random_states(own["epoch" if is_mid_epoch else "now"])
-            for sampler in (getattr(each, name, None) for each in loaders for name in ("sampler", "batch_sampler")):
-                for each in (sampler, getattr(sampler, "sampler", None)):
-                    getattr(each, "set_epoch", int)(epoch)
-            if epoch:
-                iter(fetcher)
-            if not is_mid_epoch:
-                self._pending_epoch_start = own.get("now")
-                return
+        is_stateful = self._loaders and all(hasattr(each, "load_state_dict") for each in loaders)
+        if own:
+            _set_random_states(own["epoch" if is_mid_epoch else "now"])
+        for sampler in (getattr(each, name, None) for each in loaders for name in ("sampler", "batch_sampler")):
+            for each in (sampler, getattr(sampler, "sampler", None)):
+                getattr(each, "set_epoch", int)(epoch)
+        if is_stateful and is_mid_epoch:
+            loop._combined_loader._load_state_dicts(self._loaders)
+        if epoch or is_stateful:
+            iter(fetcher)
+        if not is_mid_epoch:
+            self._pending_epoch_start = own.get("now")
+            # The checkpoint of an epoch's end is written before these have had their turn.
+            if own and not trainer.should_stop:
+                trainer.callback_metrics.update(own["metrics"])
+                loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+            return
+        if not is_stateful:
             for _ in zip(range(done), iter(fetcher.__next__, None), strict=False):
                 pass
             # Lightning adds the batches that are done.
@@ -170,6 +187,9 @@ class FlyteCheckpoint(ModelCheckpoint):
         self._just_written = ""
         super().on_train_epoch_end(trainer, pl_module)
         self._store(trainer)
+        if self._restored and trainer.fit_loop.restarting:
+            # Lightning leaves them out in an epoch that it has resumed.
+            trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
 
     def _report(self, trainer: Any) -> None:
         # These are on the GPU still, unlike those of the progress bar.
@@ -187,7 +207,7 @@ class FlyteCheckpoint(ModelCheckpoint):
         if not self._just_written:
             trainer.save_checkpoint(written, weights_only=False)
         folder.mkdir(exist_ok=True)
-        own = {"now": states, "epoch": self._at_epochs_start}
+        own = {"now": states, "epoch": self._at_epochs_start, "metrics": dict(trainer.callback_metrics)}
         torch.save(own, folder / f"rank-{trainer.global_rank}-of-{trainer.world_size}.pt")
         has_new_best = self._best_identity() != self._stored_best and "://" not in self.best_model_path
         for name, source in {_RESUME: written, _BEST: self.best_model_path if has_new_best else ""}.items():

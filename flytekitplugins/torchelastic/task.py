@@ -33,6 +33,8 @@ from .flyte.resolver import ElasticResolver, encode
 from .flyte.result import ResultGuard
 from .spec import pod, values, variables
 
+_MOST_SIBLINGS = 1000
+
 
 class ElasticTask(_flytekit.FixedConfig, PythonFunctionTask):
     """Runs its function on every rank of an elastic job."""
@@ -69,16 +71,18 @@ class ElasticTask(_flytekit.FixedConfig, PythonFunctionTask):
 
     @property
     def name(self) -> str:  # type: ignore[override]
-        """Flyte refuses two tasks of one name, so a second one of a function is named after its variable."""
-        variable = self.origin is self and hasattr(self, "_task_function") and self.shares_function and self.variable
-        others = (
-            (each for each in vars(sys.modules[variable[0]]).copy().values() if each is not self) if variable else ()
-        )
-        if variable and any(
-            isinstance(each, ElasticTask) and each.task_function is self.task_function for each in others
-        ):
-            return ".".join(variable)
-        return super().name
+        """Flyte refuses two tasks of one name, so a second one of a function is named after its variable or config."""
+        if self.origin is not self or not hasattr(self, "_task_function") or not self.shares_function:
+            return super().name
+        named = list(vars(sys.modules.get(self.instantiated_in or "", sys)).copy().values())
+        containers = (each for each in named if type(each) in (dict, list, tuple) and len(each) <= _MOST_SIBLINGS)
+        named += [one for each in containers for one in (each.values() if isinstance(each, dict) else each)]
+        siblings = {
+            id(each) for each in named if type(each) is ElasticTask and each.task_function is self.task_function
+        }
+        if id(self) not in siblings or len(siblings) < 2:
+            return super().name
+        return ".".join(self.variable) if self.variable else f"{super().name}-{_suffix(self.config)}"
 
     def with_config(self, config: object) -> ElasticTask:
         """The same task under another name, with this config in place of its own."""
@@ -96,7 +100,7 @@ class ElasticTask(_flytekit.FixedConfig, PythonFunctionTask):
             variant.origin = origin
             # Made while a workflow is compiled, it would take that for its resolver.
             variant.set_resolver(super(ElasticTask, origin).task_resolver)
-            _flytekit.rename(variant, f"{origin.name}-{hashlib.sha256(key.encode()).hexdigest()[:8]}")
+            _flytekit.rename(variant, f"{origin.name}-{_suffix(config)}")
         return origin._variants[key]
 
     @property
@@ -224,7 +228,14 @@ class ElasticTask(_flytekit.FixedConfig, PythonFunctionTask):
         return user_params
 
     def execute(self, **kwargs: Any) -> Any:
+        if self.origin is not self and "execute" in vars(self.origin):
+            # flytekit's `task_mock` has replaced it.
+            return self.origin.execute(**kwargs)
         return run.run(self.definition, kwargs)
+
+
+def _suffix(config: Elastic) -> str:
+    return hashlib.sha256(encode(config).encode()).hexdigest()[:8]
 
 
 def _users_stack_level() -> int:

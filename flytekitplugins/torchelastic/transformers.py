@@ -14,7 +14,7 @@ import torch.distributed as dist
 from transformers import TrainerCallback
 
 from .flyte import callbacks
-from .flyte.checkpoints import get_checkpoint
+from .flyte.checkpoints import at_fallback, get_checkpoint
 from .worker import saving
 from .worker.reporting import report
 from .worker.stopping import should_stop
@@ -27,9 +27,13 @@ def _barrier() -> None:
         dist.barrier()
 
 
+def _trainer_state(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / "trainer_state.json").read_text())
+
+
 def _is_past_its_end(folder: Path) -> bool:
     """Resumed from the end of its training, the Trainer takes another step unless it has also finished its epochs."""
-    state = json.loads((folder / "trainer_state.json").read_text())
+    state = _trainer_state(folder)
     control = state["stateful_callbacks"].get("TrainerControl", {}).get("args", {})
     return bool(control.get("should_training_stop")) and state["epoch"] < state["num_train_epochs"]
 
@@ -42,22 +46,46 @@ class FlyteCheckpoint(TrainerCallback):
     """
 
     def __init__(self) -> None:
-        self._has_restored = self._is_stopping = self._is_extra = False
+        self._has_restored = self._is_stopping = self._is_extra = self._is_another_jobs = False
+        self._saved: dict[str, Any] = {}
         self._found: dict[Path, int] = {}
 
     def restore(self, fallback: str | None = None) -> str | None:
         """What `resume_from_checkpoint=` takes. `fallback` is as for `get_checkpoint`."""
         self._has_restored = True
-        for checkpoint in callbacks.own_checkpoints(self):
+        for checkpoint in callbacks.own_checkpoints():
             if not _is_past_its_end(folder := checkpoint.download()):
+                self._saved = _trainer_state(folder)
                 return str(folder)
             callbacks.say(f"Training had ended at step {checkpoint.step}, so the steps up to that are done again.")
-        found = get_checkpoint(fallback=fallback) if fallback and not callbacks.own_checkpoints(self) else None
-        return str(found.download()) if found else None
+        for checkpoint in at_fallback(fallback)[-1:]:
+            self._saved, self._is_another_jobs = _trainer_state(folder := checkpoint.download()), True
+            return str(folder)
+        return None
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def _check(self, args: Any, state: Any) -> None:
         if args.save_only_model:
             raise ValueError("FlyteCheckpoint cannot resume with no optimizer. Set save_only_model=False.")
+        saved = self._saved if state.global_step else {}
+        has_resized = (
+            saved and saved["max_steps"] * state.num_train_epochs != state.max_steps * saved["num_train_epochs"]
+        )
+        may_resize = saving.current and len(set(os.environ.get("PET_NNODES", "").split(":"))) > 1
+        if args.max_steps <= 0 and (may_resize or (has_resized and not self._is_another_jobs)):
+            raise ValueError(
+                "With another number of ranks an epoch has other steps, and the Trainer would skip or repeat epochs. "
+                "For a range of nodes, give max_steps instead of num_train_epochs. For example: max_steps=10_000"
+            )
+        if "EarlyStoppingCallback" in state.stateful_callbacks and not args.restore_callback_states_from_checkpoint:
+            callbacks.say(
+                "Early stopping forgets its patience in a restart. Set restore_callback_states_from_checkpoint."
+            )
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._check(args, state)
+        if self._is_another_jobs:
+            # That job's best model is not among this one's checkpoints.
+            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
         callbacks.begin_training(self, state.global_step, self._has_restored, "resume_from_checkpoint")
         callbacks.note_timeout(args.ddp_timeout, "TrainingArguments(ddp_timeout=600)")
         # The timer of Transformers' own handler would stop each rank at another step.

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import flytekit
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -50,7 +51,7 @@ def weights(model):
     return own.tolist()
 
 
-def transformers(faults, peft=False, flytes_callback=False, **arguments):
+def transformers(faults, peft=False, flytes_callback=False, fallback=None, **arguments):
     import transformers
 
     from flytekitplugins.torchelastic.transformers import FlyteCheckpoint
@@ -77,13 +78,15 @@ def transformers(faults, peft=False, flytes_callback=False, **arguments):
     callbacks = [checkpoints := FlyteCheckpoint(), Striker()]
     callbacks += [transformers.integrations.FlyteCallback(save_log_history=False)] if flytes_callback else []
     trainer = transformers.Trainer(model, args, train_dataset=rows[:40], eval_dataset=rows[40:], callbacks=callbacks)
-    trainer.train(resume_from_checkpoint=checkpoints.restore())
+    trainer.train(resume_from_checkpoint=checkpoints.restore(fallback))
+    with pytest.raises(RuntimeError, match="one line of checkpoints"):
+        checkpoints.restore()
     faults.note("finished", step=trainer.state.global_step, best=trainer.state.best_global_step)
     faults.at("after")
     return weights(model)
 
 
-def lightning(faults, sharded=False, trainer=(), **arguments):
+def lightning(faults, sharded=False, stateful=False, trainer=(), **arguments):
     import lightning
     from torch.utils.data import DataLoader, TensorDataset
 
@@ -112,7 +115,11 @@ def lightning(faults, sharded=False, trainer=(), **arguments):
 
         def configure_optimizers(self):
             optimizer = torch.optim.Adam(self.parameters(), 0.05)
-            return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.7)]
+            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0, threshold=0)
+            return [optimizer], [
+                torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.7),
+                {"scheduler": plateau, "monitor": "score"},
+            ]
 
     lightning.seed_everything(0)
     data, model = TensorDataset(torch.randn(40, 4), torch.randn(40, 1)), Model()
@@ -122,14 +129,17 @@ def lightning(faults, sharded=False, trainer=(), **arguments):
         strategy=strategies.ModelParallelStrategy(2, 1) if sharded else "ddp",
         num_nodes=2,
         devices=1,
-        max_epochs=3,
+        max_epochs=4,
         callbacks=[checkpoints],
         logger=lightning.pytorch.loggers.CSVLogger(flytekit.current_context().working_directory),
         enable_progress_bar=False,
         enable_model_summary=False,
         **dict(trainer),
     )
-    trainer.fit(model, DataLoader(data, 4, shuffle=True), DataLoader(data, 20), ckpt_path=checkpoints.restore())
+    loader = DataLoader
+    if stateful:
+        from torchdata.stateful_dataloader import StatefulDataLoader as loader
+    trainer.fit(model, loader(data, 4, shuffle=True), DataLoader(data, 20), ckpt_path=checkpoints.restore())
     faults.note("finished", step=trainer.global_step, best=os.path.basename(checkpoints.best_model_path))
     faults.at("after")
     last = weights(model)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from ..core import text
 from ..worker.assignment import STREAMS, Assignment
 
-_LONGEST_LINE, _TAIL = 2**20, 12
+_LONGEST_LINE, _TAIL, _TAIL_BYTES = 2**20, 12, 2**13
 _PROMPTS = (b"(Pdb) ", b"ipdb> ", b"(Pdb++) ", b"(Pdb+) ")
 
 
@@ -73,7 +73,7 @@ class _Stream:
             _terminal.write(self._fd, self, whole)
         elif not rank.is_shown:
             # torch and the worker mark a traceback's lines themselves, and the error has those.
-            lines = whole[-(2**16) :].splitlines(keepends=True)
+            lines = whole[-_TAIL_BYTES:].splitlines(keepends=True)
             rank.tail.extend(each[-2000:] for each in lines if each.strip() and not each.startswith(rank.mark))
         elif whole:
             self._show(whole)

@@ -18,21 +18,24 @@ from .checkpoints import get_checkpoint
 
 BEST = "best"
 FRAMEWORKS_TIMEOUT = 1800
+_ONE_TRAINING = (
+    "A task has one line of checkpoints, so a second training would resume from the first one's. Give each a task of "
+    "its own, or leave FlyteCheckpoint out of all but one."
+)
 _first_to_train: object = None
 
 
-def own_checkpoints(callback: object) -> list[Checkpoint]:
+def own_checkpoints() -> list[Checkpoint]:
     """The newest first."""
-    if _first_to_train not in (None, callback):
-        raise RuntimeError(
-            "A task has one line of checkpoints, so a second trainer would resume from the first one's. Give each "
-            "trainer a task of its own, or leave FlyteCheckpoint out of all but one."
-        )
+    if _first_to_train is not None:
+        raise RuntimeError(_ONE_TRAINING)
     return saving.current.checkpoints()[::-1] if saving.current else []
 
 
 def begin_training(callback: object, step: int, has_restored: bool, argument: str) -> None:
     global _first_to_train
+    if _first_to_train not in (None, callback):
+        raise RuntimeError(_ONE_TRAINING)
     if saving.current and _first_to_train is None:
         _first_to_train = callback
         if not has_restored and (newest := get_checkpoint()) and newest.step > step:

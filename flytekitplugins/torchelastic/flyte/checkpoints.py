@@ -24,14 +24,19 @@ def get_checkpoint(
             attempt's checkpoint address. If there is no checkpoint at all, that is a `FileNotFoundError`.
     """
     step = None if step is None else saving.whole_number("get_checkpoint", step)
-    # A FlyteDirectory would download itself if it were asked for its path.
-    address = str(getattr(fallback, "remote_source", None) or fallback or "").strip()
     if saving.current and (own := lookup.newest(saving.current.checkpoints(), step, tag)):
         return own
-    if not address:
-        return None if saving.current else _say_outside()
+    if not (saving.current or fallback):
+        _say_outside()
+    return lookup.newest(at_fallback(fallback), step, tag)
+
+
+def at_fallback(fallback: str | os.PathLike | None) -> list[Checkpoint]:
+    # A FlyteDirectory would download itself if it were asked for its path.
+    if not (address := str(getattr(fallback, "remote_source", None) or fallback or "").strip()):
+        return []
     place = saving.current.place if saving.current else Place(Blobs(FlyteContextManager.current_context().file_access))
-    return lookup.newest(lookup.at(address, place), step, tag)
+    return lookup.at(address, place)
 
 
 @functools.cache

@@ -8,6 +8,7 @@ import runpy
 import sys
 from collections.abc import Iterable, Iterator
 
+from . import signals
 from .stopping import has_stopped
 
 
@@ -56,7 +57,8 @@ def run_script(script: str | os.PathLike, *args: object) -> None:
         else:
             runpy.run_module(name, run_name="__main__", alter_sys=True)
     except SystemExit as exit_:
-        if exit_.code not in (None, 0) or has_stopped():
+        # A script that saves and exits when it is told to stop has not finished.
+        if exit_.code not in (None, 0) or has_stopped() or signals.noted:
             raise
     finally:
         sys.argv[:], sys.path[:] = argv, path

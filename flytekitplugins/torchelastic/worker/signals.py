@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+noted: list[int] = []
 
 
 def note_stop_signals(note: Callable[[str], None]) -> None:
@@ -21,6 +22,7 @@ def note_stop_signals(note: Callable[[str], None]) -> None:
 
         def __call__(self, number: int, frame: Any) -> None:
             if os.getpid() == pid:
+                noted.append(number)
                 note(signal.Signals(number).name)
             self.handler(number, frame)
 
