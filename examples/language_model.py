@@ -34,6 +34,7 @@ class Tuned(NamedTuple):
 def fine_tune(steps: int = 40, text: Optional[FlyteFile] = None, name: str = "distilbert/distilgpt2") -> Tuned:
     """With no text, it learns Python's reference manual, which comes with Python."""
     tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     content = Path(text.download()).read_text() if text else "\n".join(topics.values())
     tokens = torch.tensor(tokenizer(content, verbose=False)["input_ids"])
     rows = [{"input_ids": each, "labels": each} for each in tokens.split(LENGTH) if len(each) == LENGTH]

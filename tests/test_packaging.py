@@ -13,7 +13,7 @@ from tests.harness.flyte import ROOT
 
 CHECK = """
 import pathlib, flytekitplugins.kfpytorch as stock, flytekitplugins.torchelastic as ours
-import flytekitplugins.torchelastic.checkpoint.handle, flytekitplugins.torchelastic.worker.main
+import flytekitplugins.torchelastic.checkpoint.legacy.handle, flytekitplugins.torchelastic.worker.main
 assert issubclass(ours.Elastic, stock.Elastic) and pathlib.Path(ours.__file__).with_name("py.typed").exists()
 print(ours.__file__)
 """

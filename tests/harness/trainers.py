@@ -88,7 +88,7 @@ def transformers(faults, peft=False, flytes_callback=False, fallback=None, **arg
 
 def lightning(faults, sharded=False, stateful=False, trainer=(), **arguments):
     import lightning
-    from torch.utils.data import DataLoader, TensorDataset
+    from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
     from flytekitplugins.torchelastic.lightning import FlyteCheckpoint
 
@@ -136,10 +136,12 @@ def lightning(faults, sharded=False, stateful=False, trainer=(), **arguments):
         enable_model_summary=False,
         **dict(trainer),
     )
-    loader = DataLoader
+    loader = DataLoader(data, 4, shuffle=True)
     if stateful:
-        from torchdata.stateful_dataloader import StatefulDataLoader as loader
-    trainer.fit(model, loader(data, 4, shuffle=True), DataLoader(data, 20), ckpt_path=checkpoints.restore())
+        from torchdata.stateful_dataloader import StatefulDataLoader
+
+        loader = StatefulDataLoader(data, 4, sampler=DistributedSampler(data, 2, int(os.environ["RANK"])))
+    trainer.fit(model, loader, DataLoader(data, 20), ckpt_path=checkpoints.restore())
     faults.note("finished", step=trainer.global_step, best=os.path.basename(checkpoints.best_model_path))
     faults.at("after")
     last = weights(model)

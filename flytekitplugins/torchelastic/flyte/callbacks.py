@@ -50,7 +50,7 @@ def say(message: str) -> None:
 
 def note_timeout(seconds: float, setting: str) -> None:
     if seconds == FRAMEWORKS_TIMEOUT and saving.current and saving.current.place.ranks > 1:
-        say(f"A hung collective is waited for for 30 minutes, whatever collective_timeout says. Set {setting}.")
+        say(f"A hung collective waits for 30 minutes, whatever collective_timeout says. Set {setting}.")
 
 
 def only_note_sigterm(then: Any = None) -> None:
