@@ -12,6 +12,7 @@ from ..core.progress import Point
 
 _WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 470, 170, 60, 28, 22
 _ROUND_COLOURS = ("#0969da", "#8250df", "#1a7f37", "#bc4c00")
+_LEGEND_PLACES = (0, 0.22, 0.42, 0.73)
 _TIME_COLOURS = ("#1a7f37", "#0969da", "#afb8c1", "#cf222e")
 
 
@@ -51,7 +52,7 @@ def line_chart(name: str, points: list[Point]) -> str:
 def time_bar(spent: Mapping[str, float], width: int) -> str:
     total, left, shapes = sum(spent.values()) or 1, 0.0, []
     for place, ((name, seconds), colour) in enumerate(zip(spent.items(), _TIME_COLOURS, strict=True)):
-        x, length = place * width // len(spent), seconds / total * width
+        x, length = round(_LEGEND_PLACES[place] * width), seconds / total * width
         shapes.append(f'<rect x="{left:.1f}" width="{length:.1f}" height="20" fill="{colour}"/>')
         shapes.append(f'<rect x="{x}" y="29" width="11" height="11" fill="{colour}"/>')
         shapes.append(f'<text x="{x + 16}" y="39">{name}: {text.duration(seconds)}, {seconds / total:.0%}</text>')

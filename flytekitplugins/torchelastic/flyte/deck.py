@@ -23,6 +23,7 @@ _STYLE = """
 .elastic table { border-collapse: collapse; width: 100% }
 .elastic th, .elastic td { border-bottom: 1px solid #d8dee4; padding: 4px 12px 4px 0; text-align: left;
   vertical-align: top; overflow-wrap: break-word; max-width: 560px }
+.elastic th, .elastic td:nth-child(n+4):nth-last-child(n+3) { white-space: nowrap }
 .elastic pre { background: #f6f8fa; padding: 12px; white-space: pre-wrap; overflow-wrap: anywhere; font-size: 12px }
 .elastic .chart { width: 49%; font-size: 12px }
 .elastic .line { fill: none; stroke-width: 1.5; stroke-linecap: round; stroke-linejoin: round }
