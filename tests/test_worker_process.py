@@ -1,5 +1,7 @@
 """What training code expects of an ordinary Python process."""
 
+import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -103,3 +105,9 @@ def test_a_unit_tests_patches_apply(monkeypatch, capfd):
     assert active_patch() is None
     monkeypatch.setattr(f"{__name__}.fetch_rows", lambda: 7)
     assert count_rows() == 7 and "A test has patched 'fetch_rows'" in capfd.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_short_of_memory_the_kernel_prefers_a_worker_to_its_agent(elastic):
+    own = int(Path("/proc/self/oom_score_adj").read_text())
+    assert elastic("return int(Path('/proc/self/oom_score_adj').read_text())")() == min(own + 100, 1000)

@@ -13,6 +13,7 @@ import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from flytekit.extend import IgnoreOutputs
@@ -29,6 +30,8 @@ from .probe import Probe
 
 # Frameworks use SIGUSR1 and SIGUSR2.
 STACK_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGPROF
+# In thousandths of the memory limit.
+_OOM_BIAS = 100
 
 
 class Invocation(NamedTuple):
@@ -108,6 +111,10 @@ def _prepare_process(job: Assignment, forked_from_task: bool) -> None:
     warnings.simplefilter("ignore", ConfigWarning)
     signals.note_stop_signals(lambda name: job.file(name).touch())
     stopping.enter(job.file)
+    with contextlib.suppress(OSError):
+        # In a small pod the agent is about as large, and it can say what happened only if the kernel picks a worker.
+        score = Path("/proc/self/oom_score_adj")
+        score.write_text(str(min(int(score.read_text()) + _OOM_BIAS, 1000)))
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
     faulthandler.enable(os.open(job.file("crash"), flags), all_threads=True)
     # Other threads' frames cannot be read safely while they run.
