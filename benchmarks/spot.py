@@ -103,7 +103,7 @@ def measure(faults: int, interval: float, size: float) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=6)
+    parser.add_argument("--faults", type=int, default=4)
     parser.add_argument("--interval", type=float, default=30)
     parser.add_argument("--size", type=float, default=1, help="Of the state, in GiB.")
     parser.add_argument("--alone", action="store_true", help="Leave out the released code.")
