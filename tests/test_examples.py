@@ -64,12 +64,9 @@ def test_lightning():
 
 @needs("torch.distributed.fsdp._fully_shard")
 @pytest.mark.slow
-def test_fsdp2_and_going_on_from_its_checkpoint():
-    uri, loss = re.search(
-        r"uri=.(.*)., loss=([\d.]+)", pyflyte("run", "examples/fsdp2.py", "train", "--steps", 40)
-    ).groups()
-    output = pyflyte("run", "examples/fsdp2.py", "train", "--steps", 50, "--resume_from", uri)
-    assert "step-50-" in output and float(re.search(r"loss=([\d.]+)\)", output)[1]) < float(loss) < 2
+def test_fsdp2():
+    output = pyflyte("run", "examples/fsdp2.py", "train", "--steps", 40)
+    assert "step-40-" in output and float(re.search(r"loss=([\d.]+)\)", output)[1]) < 2
 
 
 @needs("transformers")

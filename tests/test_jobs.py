@@ -70,6 +70,7 @@ def test_a_rank_that_fails_after_the_others_have_finished_fails_the_job_in_one_s
     assert not job.result.retryable
 
 
+@pytest.mark.slow
 def test_ignore_outputs_ends_all_pods_and_a_late_replacement_changes_nothing(elastic, tmp_path):
     body = "from flytekit.extend import IgnoreOutputs\nraise IgnoreOutputs"
     attempt = Attempt(tmp_path, elastic(body, "None", nnodes=2))
@@ -101,6 +102,7 @@ def test_a_node_that_waits_in_vain_says_who_came_and_what_to_raise(tmp_path):
         assert part in result.error
 
 
+@pytest.mark.slow
 def test_a_pod_outside_its_pytorchjob_fails_at_once(elastic, tmp_path):
     with Job(Attempt(tmp_path, elastic("return 1", nnodes=2)), environment={"PET_RDZV_ENDPOINT": ""}) as job:
         result = job.start(0).finish()

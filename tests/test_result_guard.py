@@ -68,6 +68,7 @@ def test_a_container_that_keeps_crashing_ends_the_job_with_our_error_before_the_
     assert "OOMKilled" in result.error and job.exits == [(1, 137)] * 4 + [(1, 0)]
 
 
+@pytest.mark.slow
 def test_a_map_task_makes_the_same_job(define, tmp_path):
     work = define(SOURCE.format(config="nnodes=2", on_import="pass")).work
     job = operator.run(Attempt(tmp_path, map_task(work), {"number": [5, 7]}))

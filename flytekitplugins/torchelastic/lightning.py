@@ -23,7 +23,7 @@ from .worker.stopping import should_stop
 if "lightning" not in sys.modules and ("pytorch_lightning" in sys.modules or not importlib.util.find_spec("lightning")):
     from pytorch_lightning.callbacks import ModelCheckpoint
 else:
-    from lightning.pytorch.callbacks import ModelCheckpoint  # type: ignore[assignment]
+    from lightning.pytorch.callbacks import ModelCheckpoint
 
 __all__ = ["FlyteCheckpoint"]
 _RESUME, _BEST = "resume.ckpt", "best.ckpt"
