@@ -18,6 +18,7 @@ from .manifest import Item, Manifest
 from .state import Keys, children, flat_name
 
 _ABSENT: Any = object()
+_ON_META = "is on the meta device, and holds no data. Call to_empty() on the model first"
 Finish = Callable[[], Any]
 
 
@@ -119,6 +120,9 @@ class Restorer:
         if isinstance(own, torch.optim.Optimizer):
             inner = self._plan_optimizer(own, saved, keys)
         elif isinstance(own, torch.nn.Module):
+            # Older versions of torch leave such tensors out of the state.
+            if any(each.is_meta for each in own.parameters()):
+                raise Mismatch(f"{flat_name(keys)} {_ON_META}")
             current = states.state_of(own)
             # Those of quantisation take their shapes from the checkpoint.
             self._resizable |= {_address(each) for each in own.buffers() if not torch.nn.parameter.is_lazy(each)}
@@ -194,7 +198,7 @@ class Restorer:
                 raise Mismatch(f"its {name} has the shape {item.size}, and this has the shape {list(own.shape)}")
             return False
         if is_strict and own.is_meta:
-            raise Mismatch(f"{name} is on the meta device, and holds no data. Call to_empty() on the model first")
+            raise Mismatch(f"{name} {_ON_META}")
         # A model's tied weights share a tensor and a value. Other tensors that are one now may have been two then.
         owner = keys[0] if is_strict else name
         is_own = not _address(own) or self._owners.setdefault(_address(own), owner) == owner
