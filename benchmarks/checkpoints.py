@@ -71,8 +71,6 @@ class Run(training.Run):
         }
         for way, (count, action) in ways.items():
             for number in range(count):
-                # As between a job's saves. The store is still deleting the checkpoint that has made way.
-                time.sleep(1)
                 dist.barrier()
                 start, made = time.perf_counter(), action()
                 dist.all_reduce(seconds := torch.tensor(time.perf_counter() - start), dist.ReduceOp.MAX)
@@ -104,7 +102,7 @@ class Run(training.Run):
 @contextlib.contextmanager
 def running(store: s3.Proxy, nodes: int, ranks: int, **script: Any) -> Iterator[tuple[Scenario, Path]]:
     config = {"nnodes": nodes, "nproc_per_node": ranks, "max_restarts": 2}
-    environment = store.environment | {"OMP_NUM_THREADS": "1"} | ({} if script["measure"] == "resuming" else store.direct)
+    environment = store.environment | {"OMP_NUM_THREADS": "1"} | (store.direct if script["measure"] == "memory" else {})
     with (
         tempfile.TemporaryDirectory() as name,
         Scenario(folder := Path(name), config, {"module": __spec__.name, **script}, environment=environment) as job,
