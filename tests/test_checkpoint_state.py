@@ -16,11 +16,11 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from flytekitplugins.torchelastic import get_checkpoint
 from flytekitplugins.torchelastic.checkpoint.catalog import CONTENTS, Contents
-from flytekitplugins.torchelastic.checkpoint.copies import Copies, memory_folder
-from flytekitplugins.torchelastic.checkpoint.loading import Checkpoint, Place
+from flytekitplugins.torchelastic.checkpoint.copies import CheckpointCopies, memory_folder
+from flytekitplugins.torchelastic.checkpoint.loading import Checkpoint, RankStorage
 from flytekitplugins.torchelastic.checkpoint.writing import Writer, summary
 from flytekitplugins.torchelastic.core.blobs import Blobs
-from flytekitplugins.torchelastic.core.records import Stored
+from flytekitplugins.torchelastic.core.records import StoredCheckpoint
 
 MIB = 2**20
 
@@ -29,29 +29,33 @@ class Node:
     def __init__(self, folder, free_memory=2**40):
         self.folder, self.blobs = folder, Blobs(FileAccessProvider(folder, str(folder)))
         (folder / "shm").mkdir(parents=True)
-        self.copies, self._writers, self._count = Copies(folder / "shm", folder / "disk", lambda: free_memory), {}, 0
+        self.copies, self._writers, self._count = (
+            CheckpointCopies(folder / "shm", folder / "disk", lambda: free_memory),
+            {},
+            0,
+        )
 
-    def place(self, rank=0, ranks=1):
-        return Place(self.blobs, self.copies, self.folder, rank, ranks)
+    def storage(self, rank=0, ranks=1):
+        return RankStorage(self.blobs, self.copies, self.folder, rank, ranks)
 
     def save(self, *states):
         """A dict or a folder for each rank."""
         self._count += 1
         name, ranks, manifests = f"round-{self._count}", len(states), []
         for rank, state in enumerate(states):
-            writer = self._writers.setdefault((rank, ranks), Writer(self.place(rank, ranks), rank, ranks))
+            writer = self._writers.setdefault((rank, ranks), Writer(self.storage(rank, ranks), rank, ranks))
             manifests.append((writer.write_state if isinstance(state, dict) else writer.write_folder)(name, state))
         files, uri = self.copies.files(name), self.folder / "store" / name
         for file in files:
             self.blobs.put(f"{uri}/{file}", str(self.copies.find(name, file)))
-        self.stored = Stored(name, self._count, None, str(uri), sum(files.values()), ranks, 0)
+        self.stored = StoredCheckpoint(name, self._count, None, str(uri), sum(files.values()), ranks, 0)
         (uri / CONTENTS).write_text(Contents(self.stored, manifests, files).to_json())
         self.copies.drop_spare()
         self.copies.retire(but=[name])
         return self.checkpoint(0, ranks)
 
     def checkpoint(self, rank, ranks):
-        return Checkpoint(self.stored, self.place(rank, ranks))
+        return Checkpoint(self.stored, self.storage(rank, ranks))
 
     def held(self, tier):
         return sum(file.stat().st_size for file in (self.folder / tier).rglob("*.*"))

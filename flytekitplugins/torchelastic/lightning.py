@@ -201,8 +201,8 @@ class FlyteCheckpoint(ModelCheckpoint):
             return
         self._is_due, self._stores, states = False, self._stores + 1, _random_states()
         # Sharded strategies write to the path that rank 0 names, on every node.
-        shared = trainer.strategy.broadcast(str(saving.current.place.shared))
-        folder = Path(saving.current.place.shared or "", f"lightning-{self._stores}")
+        shared = trainer.strategy.broadcast(str(saving.current.storage.shared))
+        folder = Path(saving.current.storage.shared or "", f"lightning-{self._stores}")
         written = self._just_written or f"{shared}/lightning-{self._stores}.ckpt"
         if not self._just_written:
             trainer.save_checkpoint(written, weights_only=False)

@@ -2,10 +2,10 @@
 
 import asyncio
 
-from flytekitplugins.torchelastic.checkpoint.catalog import CONTENTS, Contents, Entry
+from flytekitplugins.torchelastic.checkpoint.catalog import CONTENTS, CatalogEntry, Contents
 from flytekitplugins.torchelastic.core.concurrency import Changes
 from flytekitplugins.torchelastic.core.protocol import Copied, Settled
-from flytekitplugins.torchelastic.core.records import Part
+from flytekitplugins.torchelastic.core.records import RankSave
 from flytekitplugins.torchelastic.core.retry import async_retrying
 
 CHECKPOINTS = "bucket/checkpoints"
@@ -21,7 +21,7 @@ class Audit:
     @property
     def newest(self):
         entries = [uri for uri in self.bucket.objects if "/catalog/" in uri]
-        return Entry.from_json(self.bucket.objects[max(entries)]).checkpoints if entries else []
+        return CatalogEntry.from_json(self.bucket.objects[max(entries)]).checkpoints if entries else []
 
     def _is_whole(self, stored):
         text = self.bucket.objects.get(f"{stored.uri}/{CONTENTS}")
@@ -75,10 +75,10 @@ class Uploads:
         """A save waits for the last one."""
         if self._settled == self._count < self._wanted:
             self._count += 1
-            parts = [Part(rank, self._count, manifest=f"rank{rank}") for rank in self._ranks]
+            saves = [RankSave(rank, self._count, manifest=f"rank{rank}") for rank in self._ranks]
             size = len(f"{self._round_id}-{self._count}")
             self._news.append(
-                Copied(self._count, parts, dict.fromkeys(["equal", *(each.manifest for each in parts)], size))
+                Copied(self._count, saves, dict.fromkeys(["equal", *(each.manifest for each in saves)], size))
             )
             self._changes.notify()
 

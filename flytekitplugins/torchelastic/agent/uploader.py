@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ..checkpoint.copies import Copies
+from ..checkpoint.copies import CheckpointCopies
 from ..core import text
 from ..core.blobs import Blobs
 from ..core.concurrency import readable
 from ..core.protocol import Copied, Message, NoMoreSaves, Settled, StartRound, Upload
-from ..core.records import Part
+from ..core.records import RankSave
 from ..core.retry import async_retrying
 from ..worker.assignment import Assignment, replace_file
 
@@ -22,7 +22,7 @@ _STREAMS = 3
 
 
 class Uploader:
-    def __init__(self, copies: Copies, blobs: Blobs, patience: float, folder: Path) -> None:
+    def __init__(self, copies: CheckpointCopies, blobs: Blobs, patience: float, folder: Path) -> None:
         self._copies, self._blobs, self._patience = copies, blobs, patience
         # Not the event loop's own threads, which the job state needs meanwhile.
         self._threads = ThreadPoolExecutor(_STREAMS, "elastic-upload")
@@ -49,11 +49,11 @@ class Uploader:
         missing = [rank for rank, file in files.items() if not file.exists()]
         if not missing:
             self._count += 1
-            parts = [Part.from_json(file.read_text()) for file in files.values()]
+            saves = [RankSave.from_json(file.read_text()) for file in files.values()]
             for file in files.values():
                 file.unlink()
             self._copies.drop_spare()
-            return [Copied(self._count, parts, self._copies.files(f"{self._round_id}-{self._count}"))]
+            return [Copied(self._count, saves, self._copies.files(f"{self._round_id}-{self._count}"))]
         if not self._is_closed and (gone := set(missing) & set(returned)):
             self._is_closed = True
             reason = f"{text.ranks(gone)} returned without saving it. Every rank must call save_checkpoint"

@@ -10,7 +10,7 @@ from ..core import text
 from ..core.blobs import AsyncBlobs
 from ..core.log import log
 from ..core.numbered_log import NumberedLog
-from ..core.records import Record, Stored
+from ..core.records import Record, StoredCheckpoint
 from ..errors import RetryableError
 from . import attempts
 
@@ -30,7 +30,7 @@ def check_format(found: int, uri: str) -> None:
 class Contents(Record):
     """Lies beside a checkpoint's files, and is written after them."""
 
-    checkpoint: Stored
+    checkpoint: StoredCheckpoint
     manifests: list[str]
     """For each rank, the file that says what it saved. Empty for a rank that had nothing to add."""
     files: dict[str, int]
@@ -38,25 +38,25 @@ class Contents(Record):
 
 
 @dataclass(frozen=True)
-class Entry(Record):
+class CatalogEntry(Record):
     writer: str = ""
-    checkpoints: list[Stored] = field(default_factory=list)
+    checkpoints: list[StoredCheckpoint] = field(default_factory=list)
     """The newest is last."""
     format: int = FORMAT
 
 
-def _log_of(blobs: AsyncBlobs, prefix: str) -> NumberedLog[Entry]:
-    return NumberedLog(blobs, f"{prefix.rstrip('/')}/_elastic/catalog", Entry())
+def _log_of(blobs: AsyncBlobs, prefix: str) -> NumberedLog[CatalogEntry]:
+    return NumberedLog(blobs, f"{prefix.rstrip('/')}/_elastic/catalog", CatalogEntry())
 
 
-async def read(blobs: AsyncBlobs, prefix: str) -> list[Stored] | None:
+async def read(blobs: AsyncBlobs, prefix: str) -> list[StoredCheckpoint] | None:
     """None if the attempt never got to a round."""
     entry = await (entries := _log_of(blobs, prefix)).refresh()
     check_format(entry.format, prefix)
     return entry.checkpoints if entries.version else None
 
 
-async def first_of(blobs: AsyncBlobs, prefixes: Sequence[str]) -> list[Stored]:
+async def first_of(blobs: AsyncBlobs, prefixes: Sequence[str]) -> list[StoredCheckpoint]:
     for prefix in prefixes:
         if (checkpoints := await read(blobs, prefix)) is not None:
             return checkpoints
@@ -73,7 +73,7 @@ async def damage(blobs: AsyncBlobs, uri: str) -> str | None:
     return f"{text.listing(bad, 2)} is missing or cut short" if bad else None
 
 
-def kept(checkpoints: Sequence[Stored], count: int, base: Stored | None) -> list[Stored]:
+def kept(checkpoints: Sequence[StoredCheckpoint], count: int, base: StoredCheckpoint | None) -> list[StoredCheckpoint]:
     tagged = {each.tag: each for each in checkpoints if each.tag is not None}.values()
     return [each for each in checkpoints if each in (*checkpoints[-count:], *tagged, base)]
 
@@ -82,9 +82,9 @@ class Catalog:
     def __init__(self, blobs: AsyncBlobs, prefix: str, writer: str, keep: int, lease: float) -> None:
         self._blobs, self._prefix, self._writer, self._keep, self._lease = blobs, prefix, writer, keep, lease
         self._log, self._folder = _log_of(blobs, prefix), f"{prefix.rstrip('/')}/_elastic/checkpoints"
-        self._base: Stored | None = None
+        self._base: StoredCheckpoint | None = None
         self._is_claimed, self._has_saves = False, False
-        self.checkpoints: list[Stored] = []
+        self.checkpoints: list[StoredCheckpoint] = []
 
     async def inherit(self, earlier: Sequence[str], patience: float) -> None:
         """Takes over the last attempt's checkpoints by reference, unless this attempt has done so."""
@@ -112,7 +112,7 @@ class Catalog:
             if self._log.version:
                 self.checkpoints, self._has_saves = entry.checkpoints, True
             await confirm()
-            self._is_claimed = await self._log.append(Entry(self._writer, self.checkpoints))
+            self._is_claimed = await self._log.append(CatalogEntry(self._writer, self.checkpoints))
 
     async def _drop_damaged(self) -> None:
         while self.checkpoints and (problem := await damage(self._blobs, self.checkpoints[-1].uri)):
@@ -135,9 +135,9 @@ class Catalog:
         # What an earlier attempt stored stays, as its error may have named it.
         return [each.uri for each in before if each not in self.checkpoints and each.uri.startswith(self._folder)]
 
-    async def _change(self, checkpoints: list[Stored]) -> None:
+    async def _change(self, checkpoints: list[StoredCheckpoint]) -> None:
         while self._log.state.writer == self._writer:
-            if await self._log.append(Entry(self._writer, checkpoints)):
+            if await self._log.append(CatalogEntry(self._writer, checkpoints)):
                 # A later attempt leaves its mark and then reads, so it has seen this entry, or this sees its mark.
                 if await self._blobs.read(attempts.adoption_mark(self._prefix)) is not None:
                     raise RetryableError("a later attempt has taken the checkpoints over")

@@ -51,7 +51,7 @@ def _files(folder: Path) -> dict[Path, os.stat_result]:
 
 
 @dataclass
-class Copies:
+class CheckpointCopies:
     memory: Path | None
     disk: Path
     free_memory: Callable[[], int]

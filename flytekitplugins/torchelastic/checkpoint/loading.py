@@ -20,10 +20,10 @@ from ..core import text
 from ..core.blobs import Blobs
 from ..core.log import log
 from ..core.once import is_first, mark_of, once
-from ..core.records import Stored
+from ..core.records import StoredCheckpoint
 from . import _dcp
 from .catalog import CONTENTS, Contents
-from .copies import Copies
+from .copies import CheckpointCopies
 from .manifest import Manifest, merge, read_trailer
 from .restoring import Mismatch, Restorer
 
@@ -31,11 +31,11 @@ _STREAMS = 4
 
 
 @dataclass
-class Place:
+class RankStorage:
     """Where a checkpoint is read: in a rank, or else in a process that is on its own."""
 
     blobs: Blobs
-    copies: Copies | None = None
+    copies: CheckpointCopies | None = None
     shared: Path | None = None
     """A folder that the node's ranks share for the round."""
     rank: int = 0
@@ -46,8 +46,8 @@ class Place:
 class Checkpoint:
     """A checkpoint that is whole in the blob store. `get_checkpoint` gives one."""
 
-    def __init__(self, stored: Stored, place: Place) -> None:
-        self._stored, self._place = stored, place
+    def __init__(self, stored: StoredCheckpoint, storage: RankStorage) -> None:
+        self._stored, self._storage = stored, storage
 
     @property
     def step(self) -> int:
@@ -108,7 +108,7 @@ class Checkpoint:
             return self._shared_folder(files, fill)
 
     def _shared_folder(self, files: Mapping[str, str], fill: Callable[[Path], None]) -> Path:
-        root = self._place.shared or Path(tempfile.mkdtemp(prefix="checkpoint-"))
+        root = self._storage.shared or Path(tempfile.mkdtemp(prefix="checkpoint-"))
         key = f"{self.uri} {sorted(files.items())}"
         folder = root / f"checkpoint-{mark_of(root, key).name[:16]}"
         if outside := [name for name in files if os.path.isabs(name) or ".." in name.split("/")]:
@@ -124,11 +124,13 @@ class Checkpoint:
 
     @contextlib.contextmanager
     def _reading(self, verb: str) -> Iterator[_Reader]:
-        place, since = self._place, time.monotonic()
+        storage, since = self._storage, time.monotonic()
         with contextlib.ExitStack() as stack:
-            copies = place.copies or Copies(None, Path(stack.enter_context(tempfile.TemporaryDirectory())), int)
+            copies = storage.copies or CheckpointCopies(
+                None, Path(stack.enter_context(tempfile.TemporaryDirectory())), int
+            )
             stack.enter_context(copies.in_use())
-            yield (reader := _Reader(self._stored, place, copies))
+            yield (reader := _Reader(self._stored, storage, copies))
         if self._speaks(verb):
             size, fetched = text.size(self._stored.size), text.size(reader.downloaded)
             log.info(
@@ -138,12 +140,12 @@ class Checkpoint:
 
     def _speaks(self, topic: str) -> bool:
         """For one rank of each node."""
-        reads, key = self._place.reads, f"{topic} {self.uri}"
+        reads, key = self._storage.reads, f"{topic} {self.uri}"
         reads[key] += 1
-        return not self._place.shared or is_first(self._place.shared, f"{key} {reads[key]}")
+        return not self._storage.shared or is_first(self._storage.shared, f"{key} {reads[key]}")
 
     def _warn(self, differing: list[str]) -> None:
-        if differing and self._stored.ranks != self._place.ranks and self._speaks("differing"):
+        if differing and self._stored.ranks != self._storage.ranks and self._speaks("differing"):
             log.warning(
                 "The %d ranks that saved step %d had different values for %s. The world size has changed, so all get "
                 "rank 0's.",
@@ -154,15 +156,15 @@ class Checkpoint:
 class LegacyCheckpoint(Checkpoint):
     """The files that `current_context().checkpoint` has saved. Nothing says of which step, so that is 0."""
 
-    def __init__(self, uri: str, files: dict[str, str], place: Place) -> None:
-        super().__init__(Stored("", 0, None, uri, 0, 0, 0), place)
+    def __init__(self, uri: str, files: dict[str, str], storage: RankStorage) -> None:
+        super().__init__(StoredCheckpoint("", 0, None, uri, 0, 0, 0), storage)
         self._files = files
 
     def load(self, state: MutableMapping[str, Any]) -> None:
         raise ValueError(f"The checkpoint at {self.uri} is a folder. Use download() to get its files.")
 
     def download(self) -> Path:
-        files, blobs = self._files, self._place.blobs
+        files, blobs = self._files, self._storage.blobs
         return self._shared_folder(
             files, lambda folder: blobs.download(list(files.values()), [str(folder / name) for name in files])
         )
@@ -177,8 +179,8 @@ def _spans(paths: Mapping[str, Path], relative: bool = False) -> _dcp.Spans:
 
 
 class _Reader:
-    def __init__(self, stored: Stored, place: Place, copies: Copies) -> None:
-        self._stored, self._place, self._copies = stored, place, copies
+    def __init__(self, stored: StoredCheckpoint, storage: RankStorage, copies: CheckpointCopies) -> None:
+        self._stored, self._storage, self._copies = stored, storage, copies
         self.downloaded = 0
         self.differing: list[str] = []
 
@@ -190,7 +192,7 @@ class _Reader:
         marks = self._copies.marks(self._stored.id)
 
         def download() -> None:
-            if (content := self._place.blobs.read(f"{self._stored.uri}/{CONTENTS}")) is None:
+            if (content := self._storage.blobs.read(f"{self._stored.uri}/{CONTENTS}")) is None:
                 raise self._damaged(CONTENTS)
             (marks / CONTENTS).write_bytes(content)
 
@@ -200,7 +202,7 @@ class _Reader:
     def manifest(self, own_only: bool = False) -> Manifest:
         """This rank's own values come first if the world size is the same, and otherwise rank 0's."""
         names = self._contents.manifests
-        own = [names[self._place.rank]] if self._stored.ranks == self._place.ranks else []
+        own = [names[self._storage.rank]] if self._stored.ranks == self._storage.ranks else []
         paths = self.fetch(name for name in (own if own_only else own + names) if name)
         manifest, self.differing = merge(Manifest.from_json(path.read_bytes()) for path in paths.values())
         return manifest
@@ -211,7 +213,7 @@ class _Reader:
 
     def _download(self, name: str, path: Path) -> None:
         with contextlib.suppress(FileNotFoundError):
-            self._place.blobs.get(f"{self._stored.uri}/{name}", str(path))
+            self._storage.blobs.get(f"{self._stored.uri}/{name}", str(path))
             if path.stat().st_size == self._contents.files[name]:
                 self.downloaded += self._contents.files[name]
                 return

@@ -12,7 +12,7 @@ from ..core.text import redact
 from . import attempts, catalog
 from .legacy.index import sources
 from .legacy.store import first_saves
-from .loading import Checkpoint, LegacyCheckpoint, Place
+from .loading import Checkpoint, LegacyCheckpoint, RankStorage
 
 
 def newest(checkpoints: list[Checkpoint], step: int | None, tag: str | None) -> Checkpoint | None:
@@ -20,21 +20,21 @@ def newest(checkpoints: list[Checkpoint], step: int | None, tag: str | None) -> 
     return next(fitting, None)
 
 
-def at(address: str, place: Place) -> list[Checkpoint]:
-    blobs, uri = place.blobs, address.rstrip("/")
+def at(address: str, storage: RankStorage) -> list[Checkpoint]:
+    blobs, uri = storage.blobs, address.rstrip("/")
     if text := blobs.read(f"{uri}/{catalog.CONTENTS}"):
         catalog.check_format(json.loads(text).get("format", 0), uri)
         # The folder may be a copy.
-        return [Checkpoint(dataclasses.replace(catalog.Contents.from_json(text).checkpoint, uri=uri), place)]
+        return [Checkpoint(dataclasses.replace(catalog.Contents.from_json(text).checkpoint, uri=uri), storage)]
     prefixes = [uri, *attempts.earlier_than(blobs, uri)]
     # A notebook's own thread has an event loop already.
     with ThreadPoolExecutor(1) as thread:
         found = thread.submit(asyncio.run, catalog.first_of(ThreadedBlobs(blobs), prefixes)).result()
     if found:
-        return [Checkpoint(each, place) for each in found]
+        return [Checkpoint(each, storage) for each in found]
     # What is left of an unfinished checkpoint is not a folder of the stock plugin's.
     if "/_elastic/checkpoints" not in uri and (files := sources(first_saves(blobs, prefixes))):
-        return [LegacyCheckpoint(uri, files, place)]
+        return [LegacyCheckpoint(uri, files, storage)]
     raise FileNotFoundError(
         f"get_checkpoint: there is no checkpoint at fallback={redact(address)!r}. Give a checkpoint's uri, from a log "
         "or an error, or an attempt's checkpoint address. Newer checkpoints may have replaced the one that was there."

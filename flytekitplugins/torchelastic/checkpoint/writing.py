@@ -23,7 +23,7 @@ from ..core.once import is_first, mark_of, once
 from . import _dcp
 from . import state as states
 from .copies import LEAST_REUSED
-from .loading import Place
+from .loading import RankStorage
 from .manifest import Chunk, Item, Manifest, trailer
 
 _SMALL = 2**16
@@ -111,9 +111,9 @@ def _packs(values: list[_Value], items: Mapping[str, Item]) -> list[list[_Value]
 
 
 class Writer:
-    def __init__(self, place: Place, local_rank: int, local_ranks: int) -> None:
-        assert place.copies
-        self._copies, self._is_alone, self._turn = place.copies, place.ranks == 1, local_rank / local_ranks
+    def __init__(self, storage: RankStorage, local_rank: int, local_ranks: int) -> None:
+        assert storage.copies
+        self._copies, self._is_alone, self._turn = storage.copies, storage.ranks == 1, local_rank / local_ranks
         self._maps: dict[int, mmap.mmap] = {}
 
     def write_state(self, checkpoint: str, state: Mapping[str, Any]) -> str:

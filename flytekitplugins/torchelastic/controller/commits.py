@@ -10,7 +10,7 @@ from ..core import text
 from ..core.concurrency import Changes, Clock
 from ..core.log import log
 from ..core.protocol import Copied, Message, NoMoreSaves, RoundEnded, Settled, Upload, Uploaded
-from ..core.records import Part, Stored
+from ..core.records import RankSave, StoredCheckpoint
 
 
 class _Misuse(Exception):
@@ -31,16 +31,16 @@ def assign(files: Mapping[str, int], copies: Mapping[int, Copied]) -> dict[int, 
     return shares
 
 
-def _check(parts: list[Part]) -> None:
-    if failed := next((part for part in parts if part.error), None):
+def _check(saves: list[RankSave]) -> None:
+    if failed := next((save for save in saves if save.error), None):
         raise RuntimeError(f"rank {failed.rank} could not make its copy: {failed.error}")
     ranks = collections.defaultdict(list)
-    for part in parts:
-        ranks[f"step {part.step}" + f" with tag {part.tag!r}" * (part.tag is not None)].append(part.rank)
+    for save in saves:
+        ranks[f"step {save.step}" + f" with tag {save.tag!r}" * (save.tag is not None)].append(save.rank)
     if len(ranks) > 1:
         named = text.listing([f"{label} on {text.ranks(each)}" for label, each in ranks.items()])
         raise _Misuse(f"the ranks named different steps or tags: {named}")
-    if not any(part.manifest for part in parts):
+    if not any(save.manifest for save in saves):
         raise _Misuse("no rank had anything to save")
 
 
@@ -84,7 +84,7 @@ class Commits:
         if self._limit is None or message.count < self._limit:
             self._limit = message.count
             if unfinished := [each for each in self._copies.values() if each.number > message.count]:
-                log.warning("Step %d has no checkpoint: %s.", unfinished[0].parts[0].step, message.reason)
+                log.warning("Step %d has no checkpoint: %s.", unfinished[0].saves[0].step, message.reason)
                 self._copies = {}
             self._broadcast(message)
 
@@ -107,17 +107,19 @@ class Commits:
 
     async def _settle(self, copies: dict[int, Copied]) -> None:
         since, name = self._clock.monotonic(), f"{self._round_id}-{self._number}"
-        parts = sorted((part for each in copies.values() for part in each.parts), key=lambda part: part.rank)
+        saves = sorted((save for each in copies.values() for save in each.saves), key=lambda save: save.rank)
         files = {name: size for each in copies.values() for name, size in each.files.items()}
-        step, uri = parts[0].step, self._catalog.address(parts[0].step, name)
+        step, uri = saves[0].step, self._catalog.address(saves[0].step, name)
         outdated, problem, is_misuse = [uri], "", False
         try:
-            _check(parts)
+            _check(saves)
             await self._upload(uri, dict(files), copies)
-            stored = Stored(name, step, parts[0].tag, uri, sum(files.values()), len(parts), self._clock.time())
+            stored = StoredCheckpoint(
+                name, step, saves[0].tag, uri, sum(files.values()), len(saves), self._clock.time()
+            )
             # A commit that fails may have arrived all the same, so from here on the files stay.
             outdated = []
-            outdated = await self._catalog.commit(Contents(stored, [part.manifest for part in parts], files))
+            outdated = await self._catalog.commit(Contents(stored, [save.manifest for save in saves], files))
         except Exception as error:
             problem, is_misuse = text.redact(str(error)).rstrip("."), isinstance(error, _Misuse)
             log.error("Step %d has no checkpoint: %s.", step, problem)

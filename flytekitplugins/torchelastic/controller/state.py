@@ -8,7 +8,7 @@ from enum import Enum
 
 from ..core.progress import Charts, Progress
 from ..core.protocol import Counted, Hello, Message, Status, StopReason
-from ..core.records import Failure, History, NodeInfo, Report, StackDump, Stored
+from ..core.records import Failure, History, NodeInfo, Report, StackDump, StoredCheckpoint
 from ..core.settings import Settings
 from ..diagnosis import hang
 
@@ -123,7 +123,7 @@ class Prepared:
 class Catalogued:
     """The checkpoints that are whole have changed."""
 
-    checkpoints: list[Stored]
+    checkpoints: list[StoredCheckpoint]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from .progress import Progress
-from .records import Activity, Failure, NodeInfo, Part, Record, Report, StackDump, Stored
+from .records import Activity, Failure, NodeInfo, RankSave, Record, Report, StackDump, StoredCheckpoint
 
 
 class StopReason(str, Enum):
@@ -87,7 +87,7 @@ class StartRound(Message):
     store_port: int
     index: str = ""
     """That of `current_context().checkpoint`, where it is small, to spare each worker a request."""
-    checkpoints: list[Stored] = field(default_factory=list)
+    checkpoints: list[StoredCheckpoint] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,7 @@ class Copied(Message):
     """All of a node's ranks have made the round's save of this number, and the node holds these files of it."""
 
     number: int
-    parts: list[Part]
+    saves: list[RankSave]
     files: dict[str, int]
 
 
@@ -167,6 +167,6 @@ class Settled(Message):
     """The save is the last of `checkpoints`, unless there is an error."""
 
     number: int
-    checkpoints: list[Stored]
+    checkpoints: list[StoredCheckpoint]
     error: str = ""
     is_misuse: bool = False

@@ -155,7 +155,7 @@ class Report(Record):
 
 
 @dataclass(frozen=True)
-class Part(Record):
+class RankSave(Record):
     """One rank's call of `save_checkpoint`."""
 
     rank: int
@@ -166,7 +166,7 @@ class Part(Record):
 
 
 @dataclass(frozen=True)
-class Stored(Record):
+class StoredCheckpoint(Record):
     """A checkpoint that is whole in the blob store."""
 
     id: str
@@ -218,7 +218,7 @@ class History(Record):
     preemptions: int = 0
     startup_failure: Failure | None = None
     """What kept the next round from starting."""
-    checkpoints: list[Stored] = field(default_factory=list)
+    checkpoints: list[StoredCheckpoint] = field(default_factory=list)
     """For display, the newest last. The catalog decides."""
 
     @property

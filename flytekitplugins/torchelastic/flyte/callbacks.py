@@ -44,12 +44,12 @@ def begin_training(callback: object, step: int, has_restored: bool, argument: st
 
 
 def say(message: str) -> None:
-    if saving.current and saving.current.place.rank == 0:
+    if saving.current and saving.current.storage.rank == 0:
         log.warning("FlyteCheckpoint: %s", message)
 
 
 def note_timeout(seconds: float, setting: str) -> None:
-    if seconds == FRAMEWORKS_TIMEOUT and saving.current and saving.current.place.ranks > 1:
+    if seconds == FRAMEWORKS_TIMEOUT and saving.current and saving.current.storage.ranks > 1:
         say(f"A hung collective waits for 30 minutes, whatever collective_timeout says. Set {setting}.")
 
 
@@ -60,8 +60,8 @@ def only_note_sigterm(then: Any = None) -> None:
 
 
 def once_a_node(key: str, action: Callable[[], object]) -> None:
-    assert saving.current and saving.current.place.shared
-    once(saving.current.place.shared, key, action, lambda: True)
+    assert saving.current and saving.current.storage.shared
+    once(saving.current.storage.shared, key, action, lambda: True)
 
 
 def copy_into_place(source: Path, target: str) -> None:

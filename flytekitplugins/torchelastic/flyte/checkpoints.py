@@ -8,7 +8,7 @@ import os
 from flytekit import FlyteContextManager
 
 from ..checkpoint import lookup
-from ..checkpoint.loading import Checkpoint, Place
+from ..checkpoint.loading import Checkpoint, RankStorage
 from ..core.blobs import Blobs
 from ..core.log import log
 from ..worker import saving
@@ -35,8 +35,12 @@ def at_fallback(fallback: str | os.PathLike | None) -> list[Checkpoint]:
     # A FlyteDirectory would download itself if it were asked for its path.
     if not (address := str(getattr(fallback, "remote_source", None) or fallback or "").strip()):
         return []
-    place = saving.current.place if saving.current else Place(Blobs(FlyteContextManager.current_context().file_access))
-    return lookup.at(address, place)
+    storage = (
+        saving.current.storage
+        if saving.current
+        else RankStorage(Blobs(FlyteContextManager.current_context().file_access))
+    )
+    return lookup.at(address, storage)
 
 
 @functools.cache

@@ -20,7 +20,7 @@ from ..agent import preflight
 from ..agent.fork_server import ForkServer
 from ..agent.launcher import ProcessLauncher
 from ..agent.uploader import Uploader
-from ..checkpoint.copies import Copies, memory_folder
+from ..checkpoint.copies import CheckpointCopies, memory_folder
 from ..config import Elastic
 from ..controller.state import State
 from ..core.blobs import Blobs
@@ -157,7 +157,9 @@ def _launchers(
             context = dataclasses.replace(context, working_directory=tempfile.mkdtemp(dir=folder))
         timeout = cast("float | None", config.collective_timeout)
         volume = config.dshm_mount_path if settings.in_pod else pod.SHM_PATH
-        copies = Copies(stack.enter_context(memory_folder(volume)), folder / f"copies-{index}", machine.free_memory)
+        copies = CheckpointCopies(
+            stack.enter_context(memory_folder(volume)), folder / f"copies-{index}", machine.free_memory
+        )
         stack.callback(shutil.rmtree, copies.disk, ignore_errors=True)
         setup = Setup(
             context,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from ..checkpoint.copies import Copies
+from ..checkpoint.copies import CheckpointCopies
 from ..core.blobs import Blobs
 from ..core.records import Record
 from . import serialization
@@ -46,7 +46,7 @@ class Setup:
     collective_timeout: float | None
     has_outputs: bool
     spans_machines: bool
-    copies: Copies
+    copies: CheckpointCopies
     log_ranks: str | tuple[int, ...] | None
 
 

@@ -13,13 +13,13 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
-from ..checkpoint.loading import Checkpoint, Place
+from ..checkpoint.loading import Checkpoint, RankStorage
 from ..checkpoint.writing import Writer
 from ..core import text
 from ..core.blobs import Blobs
 from ..core.log import log
 from ..core.protocol import NoMoreSaves, Settled
-from ..core.records import Part
+from ..core.records import RankSave
 from ..errors import RetryableError
 from .assignment import Assignment
 
@@ -59,8 +59,8 @@ class Saver:
         ranks, local_rank, local_ranks = (
             int(job.environment[name]) for name in ("WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
         )
-        self.place = Place(blobs, job.setup.copies, job.folder, job.rank, ranks)
-        self._job, self._writer = job, Writer(self.place, local_rank, local_ranks)
+        self.storage = RankStorage(blobs, job.setup.copies, job.folder, job.rank, ranks)
+        self._job, self._writer = job, Writer(self.storage, local_rank, local_ranks)
         self._neighbours = range(job.rank - local_rank, job.rank - local_rank + local_ranks)
         self._pid, self._lock, self._is_saving, self._speaks = os.getpid(), threading.RLock(), False, local_rank == 0
         self._last: _Save | None = None
@@ -74,7 +74,7 @@ class Saver:
         """With this rank's own last save, so that all ranks get the same answer."""
         if os.getpid() == self._pid:
             self._await_last("get_checkpoint")
-        return [Checkpoint(stored, self.place) for stored in self._settled().checkpoints]
+        return [Checkpoint(stored, self.storage) for stored in self._settled().checkpoints]
 
     def save(self, state: Any, step: int, tag: str | None) -> Future:
         if os.getpid() != self._pid:
@@ -97,7 +97,7 @@ class Saver:
                 raise
             finally:
                 self._last = save
-                self._hand_over(save, Part(self._job.rank, step, tag, manifest, problem))
+                self._hand_over(save, RankSave(self._job.rank, step, tag, manifest, problem))
                 self.seconds += time.monotonic() - since
         return save
 
@@ -120,7 +120,7 @@ class Saver:
         _wait(lambda: not absent() or self._failure(save), remind)
         return self._writer.write_folder(checkpoint, state)
 
-    def _hand_over(self, save: _Save, part: Part) -> None:
+    def _hand_over(self, save: _Save, part: RankSave) -> None:
         self._job.write(f"part.{save.number}", part)
         self._job.file(f"arrived.{save.number - 1}").unlink(missing_ok=True)
         with open(os.open(self._job.folder / "saves", os.O_WRONLY | os.O_NONBLOCK), "wb") as fifo:
@@ -141,7 +141,7 @@ class Saver:
             kind = ValueError if is_misuse else RetryableError
             save.set_exception(kind(f"Step {save.step} has no checkpoint: {problem}."))
         else:
-            save.set_result(Checkpoint(settled.checkpoints[-1], self.place))
+            save.set_result(Checkpoint(settled.checkpoints[-1], self.storage))
 
     def _await_last(self, who: str) -> None:
         if (last := self._last) is None or last.done():
