@@ -13,7 +13,7 @@ from flytekit.core.data_persistence import FileAccessProvider
 
 from flytekitplugins.torchelastic import RetryableError
 from flytekitplugins.torchelastic.checkpoint.legacy.manager import CheckpointManager
-from flytekitplugins.torchelastic.controller.job_state import JobStore, Owner
+from flytekitplugins.torchelastic.controller.job_log import JobLog, Owner
 from flytekitplugins.torchelastic.core.blobs import Blobs, ThreadedBlobs
 from flytekitplugins.torchelastic.core.records import History
 from flytekitplugins.torchelastic.core.retry import remote_call
@@ -37,7 +37,7 @@ def test_of_eight_pods_that_take_over_at_once_one_wins_and_all_know_which(store)
     files, prefix = store
 
     async def race():
-        pods = [JobStore(ThreadedBlobs(Blobs(files)), prefix) for _ in range(8)]
+        pods = [JobLog(ThreadedBlobs(Blobs(files)), prefix) for _ in range(8)]
         takeovers = (pod.take_over(Owner("node", str(number)), History()) for number, pod in enumerate(pods))
         return await asyncio.gather(*takeovers), {pod.state.owner.id for pod in pods}
 

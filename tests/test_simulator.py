@@ -12,7 +12,7 @@ import pytest
 from flytekitplugins.torchelastic import node
 from flytekitplugins.torchelastic.agent.agent import Agent
 from flytekitplugins.torchelastic.checkpoint import catalog
-from flytekitplugins.torchelastic.controller import commits, failure_policy, job_state, server, step
+from flytekitplugins.torchelastic.controller import commits, failure_policy, job_log, server, step
 from flytekitplugins.torchelastic.core.log import log
 from flytekitplugins.torchelastic.core.records import Kind
 from flytekitplugins.torchelastic.core.retry import async_retrying
@@ -72,11 +72,11 @@ def a_claim_with_no_race(mocker):
             self._blobs.blobs.writes.append((f"{self._prefix}/{name}", content))
         self.state = dataclasses.replace(self.state, result=[])
 
-    mocker.patch.object(job_state.JobStore, "claim", planted)
+    mocker.patch.object(job_log.JobLog, "claim", planted)
 
 
 def exit_before_the_upload(mocker):
-    mocker.patch.object(job_state.JobStore, "publish", mocker.AsyncMock())
+    mocker.patch.object(job_log.JobLog, "publish", mocker.AsyncMock())
 
 
 def every_loss_is_charged(mocker):
@@ -85,7 +85,7 @@ def every_loss_is_charged(mocker):
 
 
 def nobody_takes_over(mocker):
-    mocker.patch.object(job_state.JobStore, "challenge", mocker.AsyncMock())
+    mocker.patch.object(job_log.JobLog, "challenge", mocker.AsyncMock())
 
 
 def agents_wait_less_than_the_lease(mocker):

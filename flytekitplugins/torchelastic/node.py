@@ -13,7 +13,7 @@ from .agent.agent import REMINDER_INTERVAL, Agent, Ending
 from .checkpoint import attempts
 from .checkpoint.catalog import Catalog
 from .controller import failure_policy
-from .controller.job_state import JobStore, Owner, Superseded
+from .controller.job_log import JobLog, Owner, Superseded
 from .controller.server import RoundServices, Server
 from .controller.state import State
 from .core.blobs import AsyncBlobs, RetryingBlobs
@@ -56,7 +56,7 @@ class Node:
         self._name = self.agents[0].node.name
         self._retrying = lambda: async_retrying(self.settings.join_timeout, self.clock, lambda: self.shutdown.is_urgent)
         self._blobs = RetryingBlobs(self.blobs, self._retrying)
-        self.job = JobStore(self._blobs if self.settings.endpoint else None, self.output_prefix)
+        self.job_log = JobLog(self._blobs if self.settings.endpoint else None, self.output_prefix)
         self.agents[0].has_run = self.restarts > 0
         self._is_broken = self.agents[0].failure is not None
         self._tenures = 0
@@ -90,7 +90,7 @@ class Node:
             raise
 
     async def _run(self) -> State | None:
-        while (state := await self.job.refresh()).result is None:
+        while (state := await self.job_log.refresh()).result is None:
             if self.shutdown.is_requested:
                 raise Leaving
             if self._is_broken and failure_policy.tries_again(state.history, self.restarts, self.settings):
@@ -106,7 +106,7 @@ class Node:
                     return decided
             else:
                 await self._follow(owner)
-        await self.job.publish()
+        await self.job_log.publish()
         return None
 
     async def store(self, files: Mapping[str, bytes]) -> bool:
@@ -117,13 +117,13 @@ class Node:
         blamed = "" if state.history.succeeded else state.history.cause.node
         first_to_exit = blamed if any(member.name == blamed for member in state.members.values()) else self._name
         try:
-            await self.job.claim(self._server.owner, files, first_to_exit)
+            await self.job_log.claim(self._server.owner, files, first_to_exit)
         except Superseded:
-            if self.job.state.result is None:
+            if self.job_log.state.result is None:
                 raise Leaving from None
-        await self.job.publish()
+        await self.job_log.publish()
         asyncio.get_running_loop().call_later(_DECK_PATIENCE, self._leading.cancel)
-        return self.job.state.owner == self._server.owner
+        return self.job_log.state.owner == self._server.owner
 
     async def close(self) -> None:
         """Just before the process exits. The operator keeps only the pods that have ended when it sees the first."""
@@ -131,7 +131,7 @@ class Node:
             self._leading.cancel()
             with contextlib.suppress(asyncio.CancelledError, Superseded):
                 await self._leading
-        state = self.job.state
+        state = self.job_log.state
         if self.settings.cleans_pods and self._reached and state.first_to_exit not in ("", self._name):
             await self.shutdown.until(lambda: self.shutdown.is_requested, _EXIT_PATIENCE)
 
@@ -143,10 +143,10 @@ class Node:
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(listener.close)
             owner = Owner(self._name, f"{self.agents[0].id}-{self._tenures}", self.hosts, port)
-            before, history = self.job.state.owner, self.job.state.history
+            before, history = self.job_log.state.owner, self.job_log.state.history
             if before:
                 history = failure_policy.inherit(history, before.node, loss, self.settings, self.clock.time())
-            if self.job.state.result is not None or not await self.job.take_over(owner, history):
+            if self.job_log.state.result is not None or not await self.job_log.take_over(owner, history):
                 return None
             self._tenures += 1
             if before and before.id:
@@ -158,7 +158,7 @@ class Node:
             keep, lease = self.settings.keep_checkpoints, self.settings.lease
             catalog = Catalog(self._blobs, self.checkpoint_prefix, owner.id, keep, lease)
             self._server = Server(
-                state, owner, self.job, self.services(), catalog, self._retrying, self.clock, self.shutdown
+                state, owner, self.job_log, self.services(), catalog, self._retrying, self.clock, self.shutdown
             )
             self._leading = asyncio.ensure_future(self._control(owner, accepted, cleanup.pop_all()))
         try:
@@ -184,7 +184,7 @@ class Node:
         if connection is None:
             return
         ending = await first(self.agents[0].serve(connection, owner.id), self._challenge_early(owner))
-        state = await self.job.refresh()
+        state = await self.job_log.refresh()
         if ending is Ending.LEFT or state.owner != owner or state.result is not None:
             return
         log.warning("Lost the controller on %s: %s. This node's workers are stopped.", owner.node, ending.value)
@@ -203,13 +203,16 @@ class Node:
             else:
                 # Training needs no blob store.
                 with contextlib.suppress(Exception):
-                    asked_at, state = self.clock.monotonic(), await self.job.refresh()
+                    asked_at, state = self.clock.monotonic(), await self.job_log.refresh()
                     is_prompt = self.clock.monotonic() - asked_at < lease / 3
                     if state.owner == owner and state.challenged and is_prompt:
-                        self._unanswered = (self.job.version, age + interval if version == self.job.version else 0)
+                        self._unanswered = (
+                            self.job_log.version,
+                            age + interval if version == self.job_log.version else 0,
+                        )
                     elif state.owner == owner and not has_challenged:
                         has_challenged = True
-                        await self.job.challenge()
+                        await self.job_log.challenge()
             await asyncio.sleep(interval)
 
     async def _connect(self, owner: Owner) -> Connection | None:
@@ -244,27 +247,27 @@ class Node:
     async def _watch(self, owner: Owner, is_suspect: bool) -> None:
         """While the owner is out of reach. Returns when it is the owner no more, or has let a challenge expire."""
         lease, since, reminders = self.settings.lease, self.clock.monotonic(), 1
-        version, unchanged_for = self.job.version, 0.0
+        version, unchanged_for = self.job_log.version, 0.0
         if is_suspect:
             # The owner looks for a challenge three times in a lease.
             is_unanswered = self._unanswered[0] == version and self._unanswered[1] >= lease / 2
-            unchanged_for = lease if is_unanswered or not self.job.state.challenged else 0
+            unchanged_for = lease if is_unanswered or not self.job_log.state.challenged else 0
         for polls in itertools.count(1):
             await asyncio.sleep(pause := min(0.05 * polls**2, _SLOWEST_POLL, lease / 3))
             asked_at = self.clock.monotonic()
-            state = await self.job.refresh()
+            state = await self.job_log.refresh()
             if state.owner != owner or state.result is not None:
                 return
             # While the blob store is down, or this process is frozen, the owner's silence proves nothing.
             is_prompt = self.clock.monotonic() - asked_at < lease / 3
-            unchanged_for = unchanged_for + pause if self.job.version == version and is_prompt else 0
-            version = self.job.version
+            unchanged_for = unchanged_for + pause if self.job_log.version == version and is_prompt else 0
+            version = self.job_log.version
             # A successor takes its place at once, if it is still there.
             if (state.challenged and unchanged_for >= lease) or (not owner.id and unchanged_for >= lease / 3):
                 self._gone = (owner, Loss.SILENT)
                 return
             if not state.challenged and unchanged_for >= (lease / 3 if asked_at - since < lease else 4 * lease):
-                await self.job.challenge()
+                await self.job_log.challenge()
             if asked_at - since >= reminders * REMINDER_INTERVAL:
                 reminders += 1
                 log.info("Waiting for the controller on %s, at %s port %d.", owner.node, owner.hosts[:1], owner.port)

@@ -4,7 +4,7 @@ import logging
 import random
 from dataclasses import dataclass, field
 
-from flytekitplugins.torchelastic.controller.job_state import JobState
+from flytekitplugins.torchelastic.controller.job_log import JobState
 from flytekitplugins.torchelastic.core.log import log
 from flytekitplugins.torchelastic.core.records import Kind
 from tests.harness import rules

@@ -61,15 +61,17 @@ class ProcessLauncher:
     async def start(self, round_: StartRound, store_host: str) -> Workers:
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir(parents=True, exist_ok=True)
-        jobs = [self._assign(round_, store_host, local_rank) for local_rank in range(self.node.workers)]
-        for job in jobs:
-            serialization.dump(job, job.file("assignment"))
-            job.file("outcome.draft").write_bytes(bytes(_OUTCOME_SIZE))
-        self.uploads.begin_round(round_, jobs)
-        output = None if self.setup.log_ranks is None else Output(jobs, self.setup.log_ranks)
-        while (pids := await self.server.start([str(job.file("assignment")) for job in jobs])) is None:
+        assignments = [self._assign(round_, store_host, local_rank) for local_rank in range(self.node.workers)]
+        for assignment in assignments:
+            serialization.dump(assignment, assignment.file("assignment"))
+            assignment.file("outcome.draft").write_bytes(bytes(_OUTCOME_SIZE))
+        self.uploads.begin_round(round_, assignments)
+        output = None if self.setup.log_ranks is None else Output(assignments, self.setup.log_ranks)
+        while (
+            pids := await self.server.start([str(assignment.file("assignment")) for assignment in assignments])
+        ) is None:
             await self.server.ready()
-        return Workers(self.server, jobs, pids, self.node.name, self.advisor, self.monitor_interval, output)
+        return Workers(self.server, assignments, pids, self.node.name, self.advisor, self.monitor_interval, output)
 
     def _assign(self, round_: StartRound, store_host: str, local_rank: int) -> Assignment:
         rank = round_.first_rank + local_rank

@@ -90,19 +90,21 @@ class _Stream:
 class Output:
     """Of a node's workers in one round."""
 
-    def __init__(self, jobs: Sequence[Assignment], shown: str | Sequence[int]) -> None:
+    def __init__(self, assignments: Sequence[Assignment], shown: str | Sequence[int]) -> None:
         self._selector, self._lock, self._ranks, self._is_closed = (
             selectors.DefaultSelector(),
             threading.Lock(),
             {},
             False,
         )
-        for job in jobs:
-            is_shown = isinstance(shown, str) or job.rank in shown
-            rank = self._ranks[job.rank] = _Rank(b"[rank%d]: " % job.rank, is_shown, collections.deque(maxlen=_TAIL))
+        for assignment in assignments:
+            is_shown = isinstance(shown, str) or assignment.rank in shown
+            rank = self._ranks[assignment.rank] = _Rank(
+                b"[rank%d]: " % assignment.rank, is_shown, collections.deque(maxlen=_TAIL)
+            )
             for fd, name in STREAMS.items():
-                os.mkfifo(job.file(name))
-                pipe = os.open(job.file(name), os.O_RDWR | os.O_NONBLOCK)
+                os.mkfifo(assignment.file(name))
+                pipe = os.open(assignment.file(name), os.O_RDWR | os.O_NONBLOCK)
                 self._selector.register(pipe, selectors.EVENT_READ, _Stream(rank, fd))
         self._thread = threading.Thread(target=self._run, name="elastic-output", daemon=True)
         self._thread.start()

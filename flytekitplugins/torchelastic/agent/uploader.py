@@ -29,9 +29,9 @@ class Uploader:
         self._fifo: int | None = None
         self._folder = folder
 
-    def begin_round(self, round_: StartRound, jobs: Sequence[Assignment]) -> None:
+    def begin_round(self, round_: StartRound, assignments: Sequence[Assignment]) -> None:
         self._close_fifo()
-        self._round_id, self._jobs = round_.round_id, jobs
+        self._round_id, self._assignments = round_.round_id, assignments
         self._count, self._is_closed = 0, False
         os.mkfifo(self._folder / "saves")
         self._fifo = os.open(self._folder / "saves", os.O_RDWR | os.O_NONBLOCK)
@@ -45,7 +45,7 @@ class Uploader:
         assert self._fifo
         with contextlib.suppress(BlockingIOError):
             os.read(self._fifo, 2**16)
-        files = {job.rank: job.file(f"part.{self._count + 1}") for job in self._jobs}
+        files = {assignment.rank: assignment.file(f"part.{self._count + 1}") for assignment in self._assignments}
         missing = [rank for rank, file in files.items() if not file.exists()]
         if not missing:
             self._count += 1

@@ -34,7 +34,7 @@ _GLANCE = 0.2
 
 @dataclass
 class _Worker:
-    job: Assignment
+    assignment: Assignment
     pid: int
     alive: bool = True
     outcome: Outcome | None = None
@@ -44,14 +44,14 @@ class _Worker:
 
     def sample(self) -> Sample:
         try:
-            return Sample.from_json(self.job.file("sample").read_text())
+            return Sample.from_json(self.assignment.file("sample").read_text())
         except FileNotFoundError:
             return Sample()
 
     def order(self, line: object) -> None:
         with (
             contextlib.suppress(OSError),
-            open(os.open(self.job.file("orders"), os.O_WRONLY | os.O_NONBLOCK), "w") as fifo,
+            open(os.open(self.assignment.file("orders"), os.O_WRONLY | os.O_NONBLOCK), "w") as fifo,
         ):
             print(line, file=fifo)
 
@@ -64,7 +64,7 @@ class Workers:
     def __init__(
         self,
         server: ForkServer,
-        jobs: list[Assignment],
+        assignments: list[Assignment],
         pids: list[int],
         node: str,
         advisor: Advisor,
@@ -72,7 +72,7 @@ class Workers:
         output: Output | None,
     ) -> None:
         self._server, self._node, self._advisor, self._interval = server, node, advisor, interval
-        self._workers = [_Worker(job, pid) for job, pid in zip(jobs, pids, strict=True)]
+        self._workers = [_Worker(assignment, pid) for assignment, pid in zip(assignments, pids, strict=True)]
         self._stopping, self._output = False, output
         self._reported: object = None
         self._callers: list[_Worker] | None = None
@@ -87,7 +87,7 @@ class Workers:
 
     @property
     def returned(self) -> list[int]:
-        return [each.job.rank for each in self._workers if each.outcome and not each.outcome.failure]
+        return [each.assignment.rank for each in self._workers if each.outcome and not each.outcome.failure]
 
     @property
     def running(self) -> bool:
@@ -122,7 +122,7 @@ class Workers:
         if self._stopping:
             return
         self._advisor.watch()
-        written = set(os.listdir(self._workers[0].job.folder))
+        written = set(os.listdir(self._workers[0].assignment.folder))
         for worker in self._workers:
             if worker.outcome is None:
                 worker.outcome = _outcome(worker, written, exits.get(worker.pid)) or self._overstay(worker)
@@ -131,37 +131,43 @@ class Workers:
 
     def _overstay(self, worker: _Worker) -> Outcome | None:
         """Python waits without limit for threads, children and exit handlers, which may be writing the outputs."""
-        if worker.returned_at and worker.job.file("storing").exists():
+        if worker.returned_at and worker.assignment.file("storing").exists():
             worker.returned_at = time.monotonic()
         waited = time.monotonic() - (worker.returned_at or math.inf)
         what = "returned {:g} s ago, and still waits for a thread, a child process or an exit handler"
         if waited > _EXIT_REMINDER and not worker.is_reminded:
             worker.is_reminded = True
-            log.warning("Rank %d %s. It has up to %g s.", worker.job.rank, what.format(_EXIT_REMINDER), EXIT_PATIENCE)
+            log.warning(
+                "Rank %d %s. It has up to %g s.", worker.assignment.rank, what.format(_EXIT_REMINDER), EXIT_PATIENCE
+            )
         if waited < EXIT_PATIENCE:
             return None
         hint = "What it was writing may be incomplete. End such work before the return, or make it a daemon."
-        return Outcome(Failure(Kind.EXIT, what.format(EXIT_PATIENCE), worker.job.rank, hints=[hint], time=time.time()))
+        return Outcome(
+            Failure(Kind.EXIT, what.format(EXIT_PATIENCE), worker.assignment.rank, hints=[hint], time=time.time())
+        )
 
     def _complete(self, worker: _Worker, outcome: Outcome) -> None:
-        job = worker.job
-        owes_value = job.rank == 0 and job.setup.has_outputs and not job.file("ignored").exists()
+        assignment = worker.assignment
+        owes_value = assignment.rank == 0 and assignment.setup.has_outputs and not assignment.file("ignored").exists()
         # A result counts only with the mark that is made after it.
-        if not outcome.failure and owes_value and not (worker.returned_at and job.file("result").exists()):
+        if not outcome.failure and owes_value and not (worker.returned_at and assignment.file("result").exists()):
             summary = "exited with code 0 instead of returning the task's outputs"
-            outcome.failure = Failure(Kind.EXIT, summary, job.rank, time=time.time())
+            outcome.failure = Failure(Kind.EXIT, summary, assignment.rank, time=time.time())
         if outcome.failure:
             outcome.failure.node = self._node
-            if self._output and (lines := self._output.last_lines(job.rank)):
+            if self._output and (lines := self._output.last_lines(assignment.rank)):
                 told = ["Its last output, which log_ranks hides:", *(f"  {line}" for line in lines)]
                 outcome.failure.detail = "\n".join([*outcome.failure.detail.splitlines(), *told])
             outcome.failure.hints += self._advisor.hints(outcome.failure)
-        self._advisor.check_memory(f"Rank {job.rank} {outcome.failure.summary if outcome.failure else 'returned'}")
+        self._advisor.check_memory(
+            f"Rank {assignment.rank} {outcome.failure.summary if outcome.failure else 'returned'}"
+        )
 
     def activity(self) -> Activity:
         running = [each.sample() for each in self._workers if each.outcome is None]
         returned = {
-            each.job.rank: each.outcome.collectives if each.outcome else {}
+            each.assignment.rank: each.outcome.collectives if each.outcome else {}
             for each in self._workers
             if each.returned_at
         }
@@ -169,7 +175,7 @@ class Workers:
 
     def progress(self) -> Progress | None:
         found = None
-        for file in filter(Path.exists, (each.job.file("progress") for each in self._workers)):
+        for file in filter(Path.exists, (each.assignment.file("progress") for each in self._workers)):
             # A rank that only saves has no step.
             if (own := Progress.from_json(file.read_text())).steps.last is not None:
                 found = own
@@ -184,8 +190,8 @@ class Workers:
         before = [_cpu_seconds(each.pid) for each in running]
         for worker in running:
             # Until the file is there, neither is the handler.
-            if worker.job.file("sample").exists():
-                os.truncate(worker.job.file("stack"), 0)
+            if worker.assignment.file("sample").exists():
+                os.truncate(worker.assignment.file("stack"), 0)
                 worker.send(STACK_SIGNAL)
         await asyncio.sleep(_GLANCE)
         return [self._dump(worker, cpu) for worker, cpu in zip(running, before, strict=True)]
@@ -201,15 +207,15 @@ class Workers:
             elif status == psutil.STATUS_RUNNING:
                 state = "busy"
         with contextlib.suppress(FileNotFoundError):
-            stack = stacks.from_faulthandler(worker.job.file("stack").read_text(errors="replace"))
+            stack = stacks.from_faulthandler(worker.assignment.file("stack").read_text(errors="replace"))
         waiting = state != "stopped" and hang.is_waiting(sample, time.monotonic())
         entered = sample.entered.get("0") if sample.completed is None else None
-        return StackDump(worker.job.rank, self._node, state, waiting, stack or sample.stack, entered)
+        return StackDump(worker.assignment.rank, self._node, state, waiting, stack or sample.stack, entered)
 
     def terminate(self, may_save: bool) -> bool:
         if self._callers is None:
             alive = [each for each in self._workers if each.alive]
-            self._callers = [each for each in alive if may_save and each.job.file("orders").exists()]
+            self._callers = [each for each in alive if may_save and each.assignment.file("orders").exists()]
             for worker in self._callers:
                 worker.order("count")
             if len(self._callers) < len(alive) or not may_save:
@@ -217,10 +223,10 @@ class Workers:
         return not self._stopping
 
     async def count_calls(self) -> Counted:
-        callers, folder = self._callers or [], self._workers[0].job.folder
+        callers, folder = self._callers or [], self._workers[0].assignment.folder
         while True:
             counts = {int(file.name.partition(".")[0]): int(file.suffix[1:]) for file in folder.glob("*.calls.*")}
-            if all(each.job.rank in counts or not each.alive for each in callers):
+            if all(each.assignment.rank in counts or not each.alive for each in callers):
                 return Counted(max(counts.values(), default=0), any(folder.glob("*.returned")))
             await asyncio.sleep(0.005)
 
@@ -261,15 +267,21 @@ class Workers:
 
 
 def _outcome(worker: _Worker, written: set[str], exit_: tuple[int, float] | None) -> Outcome | None:
-    job = worker.job
-    if f"{job.rank}.returned" in written:
+    assignment = worker.assignment
+    if f"{assignment.rank}.returned" in written:
         worker.returned_at = worker.returned_at or time.monotonic()
-    said = Outcome.from_json(job.file("outcome").read_text()) if f"{job.rank}.outcome" in written else Outcome()
-    if name := next((name for name in ("SIGTERM", "SIGINT") if f"{job.rank}.{name}" in written), None):
+    said = (
+        Outcome.from_json(assignment.file("outcome").read_text())
+        if f"{assignment.rank}.outcome" in written
+        else Outcome()
+    )
+    if name := next((name for name in ("SIGTERM", "SIGINT") if f"{assignment.rank}.{name}" in written), None):
         hint = "The signal did not come from its agent. Look for a `kill`, or a watchdog such as earlyoom."
-        return Outcome(Failure(Kind.STOPPED, f"was told to stop by {name}", job.rank, hints=[hint], time=time.time()))
-    if f"{job.rank}.stopped" in written:
-        return Outcome(Failure(Kind.STOPPED, "was told to stop by should_stop()", job.rank, time=time.time()))
+        return Outcome(
+            Failure(Kind.STOPPED, f"was told to stop by {name}", assignment.rank, hints=[hint], time=time.time())
+        )
+    if f"{assignment.rank}.stopped" in written:
+        return Outcome(Failure(Kind.STOPPED, "was told to stop by should_stop()", assignment.rank, time=time.time()))
     if said.failure or not exit_:
         return said if said.failure else None
     return Outcome(_death(worker, *exit_), said.collectives)
@@ -279,13 +291,13 @@ def _death(worker: _Worker, code: int, moment: float) -> Failure | None:
     """The failure of a worker that ended without a word."""
     if code == 0:
         return None
-    failure = Failure(Kind.EXIT, f"exited with code {code}", worker.job.rank, exit_code=code, time=moment)
+    failure = Failure(Kind.EXIT, f"exited with code {code}", worker.assignment.rank, exit_code=code, time=moment)
     stack, sample = [], worker.sample()
     if code < 0:
         name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
         failure.kind, failure.summary = Kind.SIGNAL, f"was killed by {name}"
         with contextlib.suppress(FileNotFoundError):
-            stack = stacks.from_faulthandler(worker.job.file("crash").read_text(errors="replace"))
+            stack = stacks.from_faulthandler(worker.assignment.file("crash").read_text(errors="replace"))
         if code == -signal.SIGABRT and (overdue := hang.overdue(sample, time.monotonic())):
             # That is how NCCL's watchdog reports a timeout.
             failure.kind, failure.summary = Kind.TIMEOUT, f"aborted after {overdue.timeout:g} s in {overdue.operation}"

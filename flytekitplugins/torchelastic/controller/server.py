@@ -20,7 +20,7 @@ from ..core.text import redact
 from . import scaling_policy
 from . import state as events
 from .commits import Commits
-from .job_state import JobStore, Owner, Superseded
+from .job_log import JobLog, Owner, Superseded
 from .state import Disconnect, Event, Log, Phase, Prepare, Save, Send, State
 from .step import step
 
@@ -43,7 +43,7 @@ class Server:
         self,
         state: State,
         owner: Owner,
-        job: JobStore,
+        job_log: JobLog,
         services: RoundServices,
         catalog: Catalog,
         retrying: Callable[[], AsyncRetrying],
@@ -51,7 +51,7 @@ class Server:
         shutdown: Shutdown,
     ) -> None:
         self.state, self.owner = state, owner
-        self._job, self._services, self._clock, self._shutdown = job, services, clock, shutdown
+        self._job_log, self._services, self._clock, self._shutdown = job_log, services, clock, shutdown
         self._retrying, self._catalog = retrying, catalog
         self._commits = Commits(catalog, self._send, self._announce_checkpoints, clock)
         self._connections: dict[int, Connection] = {}
@@ -147,13 +147,13 @@ class Server:
             elif isinstance(action, Prepare):
                 self._take(await self._prepare(action.history))
             else:
-                await self._job.amend(self.owner, history=action.history)
+                await self._job_log.amend(self.owner, history=action.history)
         await self._commits.drain()
         if self.state.phase is Phase.RESIGNED:
             successor = Owner(self.state.successor) if self.state.successor else None
-            await self._job.amend(self.owner, owner=successor, history=self.state.history)
+            await self._job_log.amend(self.owner, owner=successor, history=self.state.history)
             return
-        await self._job.amend(self.owner, history=self.state.history)
+        await self._job_log.amend(self.owner, history=self.state.history)
         await asyncio.gather(self._services.close(self.state.history.succeeded), self._close_catalog())
         self.is_finished = True
         self._changes.notify()
@@ -167,7 +167,7 @@ class Server:
         self._announce_checkpoints()
 
     async def _prepare(self, history: History) -> Event:
-        confirm = functools.partial(self._job.amend, self.owner, history=history)
+        confirm = functools.partial(self._job_log.amend, self.owner, history=history)
         save = functools.partial(self._catalog.begin_round, confirm)
         try:
             await self._commits.drain()
@@ -190,10 +190,10 @@ class Server:
         while True:
             await asyncio.sleep(self.state.settings.lease / 3)
             try:
-                if (await self._job.refresh()).owner != self.owner:
+                if (await self._job_log.refresh()).owner != self.owner:
                     raise Superseded
-                if self._job.state.challenged and not scaling_policy.is_cut_off(self.state):
-                    await self._job.amend(self.owner)
+                if self._job_log.state.challenged and not scaling_policy.is_cut_off(self.state):
+                    await self._job_log.amend(self.owner)
             except Superseded:
                 raise
             except Exception as error:

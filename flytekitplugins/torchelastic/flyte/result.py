@@ -29,7 +29,7 @@ from ..core.settings import Settings
 from ..diagnosis import failure
 from ..errors import ElasticError, JoinTimeoutError, RetryableError, WorkerError, WorkerLostError
 from . import _flytekit
-from .job import TERMINATED, Job, checkpoint_prefix, link_attempts
+from .node_thread import TERMINATED, NodeThread, checkpoint_prefix, link_attempts
 from .restarts import StartMark
 from .settings import in_pod, make_settings, node_name
 
@@ -53,7 +53,7 @@ class ResultGuard:
     def __init__(self, ctx: FlyteContext, config: Elastic) -> None:
         self._ctx, self._put_data = ctx, ctx.file_access.put_data
         self._settings = make_settings(config, ctx, os.environ)
-        self._job: Job | None = None
+        self._node_thread: NodeThread | None = None
         self.error: ElasticError | None = None
         self._name = node_name(self._settings)
         self._mark = (
@@ -118,28 +118,30 @@ class ResultGuard:
         """A lazy input takes the provider along to the workers, which get its plain method."""
         return getattr, (self._ctx.file_access, "put_data")
 
-    def join(self, settings: Settings, nodes: Sequence[tuple[NodeInfo, Launcher | Failure]]) -> Job:
+    def join(self, settings: Settings, nodes: Sequence[tuple[NodeInfo, Launcher | Failure]]) -> NodeThread:
         """The node lives until the process exits, so its controller answers while flytekit converts the outputs."""
-        self._job = Job(self._ctx, settings, nodes, self._checkpoints, self._restarts)
-        atexit.register(self._close, self._job)
-        return self._job
+        self._node_thread = NodeThread(self._ctx, settings, nodes, self._checkpoints, self._restarts)
+        atexit.register(self._close, self._node_thread)
+        return self._node_thread
 
-    def _close(self, job: Job) -> None:
-        job.close()
-        if self._mark and job.is_over:
+    def _close(self, node_thread: NodeThread) -> None:
+        node_thread.close()
+        if self._mark and node_thread.is_over:
             self._mark.remove()
 
     def __call__(self, local_path: Any, *args: Any, **kwargs: Any) -> Any:
         if str(local_path) == self._ctx.execution_state.engine_dir:
             folder = Path(local_path)
             error_file = next(folder.glob("error*.pb"), None)
-            if self._settings.endpoint and self._job is None:
+            if self._settings.endpoint and self._node_thread is None:
                 self._report_startup_failure(error_file)
             if error_file and self.error:
                 _write_error(error_file, self.error)
-            if self._job:
+            if self._node_thread:
                 files = (each for each in folder.rglob("*") if each.is_file())
-                if not self._job.store({each.relative_to(folder).as_posix(): each.read_bytes() for each in files}):
+                if not self._node_thread.store(
+                    {each.relative_to(folder).as_posix(): each.read_bytes() for each in files}
+                ):
                     # flytekit would go on to upload this pod's deck.
                     raise SystemExit(0)
                 return None

@@ -39,7 +39,7 @@ from . import _flytekit, watching
 from .context import TaskContext
 from .definition import Definition
 from .environment import share_machine, task_environment
-from .job import Job, checkpoint_prefix
+from .node_thread import NodeThread, checkpoint_prefix
 from .patches import active_patch
 from .result import ResultGuard, error_of
 from .settings import in_pod, make_settings, node_name
@@ -78,30 +78,30 @@ def _run(task: Definition, inputs: dict[str, Any], ctx: FlyteContext, guard: Res
         launchers = _launchers(task, Invocation(task.function, inputs), settings, environment, context, folder, stack)
         nodes = [(each.node, each) for each in launchers]
         if guard and settings.endpoint:
-            job = guard.join(settings, nodes)
+            node_thread = guard.join(settings, nodes)
         else:
-            job = stack.enter_context(contextlib.closing(Job(ctx, settings, nodes, checkpoints, 0)))
+            node_thread = stack.enter_context(contextlib.closing(NodeThread(ctx, settings, nodes, checkpoints, 0)))
         publisher = None
         if task.enable_deck:
             publisher = watching.Publisher(
-                task, ctx, launchers[0].folder, job.state if settings.in_pod else lambda: None
+                task, ctx, launchers[0].folder, node_thread.state if settings.in_pod else lambda: None
             )
             stack.callback(publisher.close)
         try:
-            state = job.run()
+            state = node_thread.run()
         except OSError as error:
             raise RetryableError(f"The node {launchers[0].node.name} cannot go on: {error}") from error
     if settings.in_pod:
         # The process ends soon, and would spend most of a second collecting torch's objects first.
         gc.freeze()
-    log.info("%s", redact(summary.last_line(state.history if state else job.history, time.time())))
+    log.info("%s", redact(summary.last_line(state.history if state else node_thread.history, time.time())))
     if state is None:
         raise IgnoreOutputs("Another pod has stored the job's result.")
     try:
         return _conclude(task, ctx, state, [each.folder for each in launchers], publisher)
     except IgnoreOutputs:
         if settings.endpoint:
-            job.store({})
+            node_thread.store({})
         raise
 
 

@@ -49,57 +49,62 @@ class Outcome(Record):
 def main(
     assignment_file: str, inherited: Invocation | None = None, readers: variables.Readers | None = None
 ) -> NoReturn:
-    job, pid = Assignment.load(assignment_file), os.getpid()
-    _prepare_process(job, inherited is not None)
-    saver = saving.enter(job, job.setup.context.enter(job.round_id, job.index, job.rank, job.folder))
-    reporter = reporting.enter(job, saver)
-    job.setup.context.on_publish(lambda: _leave_decks(job))
-    probe = Probe(lambda sample: job.write("sample", sample), speaks=job.rank == 0 and job.is_first_round)
+    assignment, pid = Assignment.load(assignment_file), os.getpid()
+    _prepare_process(assignment, inherited is not None)
+    saver = saving.enter(
+        assignment,
+        assignment.setup.context.enter(assignment.round_id, assignment.index, assignment.rank, assignment.folder),
+    )
+    reporter = reporting.enter(assignment, saver)
+    assignment.setup.context.on_publish(lambda: _leave_decks(assignment))
+    probe = Probe(
+        lambda sample: assignment.write("sample", sample), speaks=assignment.rank == 0 and assignment.is_first_round
+    )
     try:
         probe.start()
         if readers is not None:
             variables.follow(readers)
         try:
-            outputs = _run(job, inherited)
+            outputs = _run(assignment, inherited)
         finally:
             if os.getpid() == pid:
-                _leave_decks(job)
+                _leave_decks(assignment)
                 with contextlib.suppress(Exception):
                     reporter.publish()
         if os.getpid() != pid:
             ending.end_copy(None)
-        job.file("returned").touch()
+        assignment.file("returned").touch()
         ending.clean_up(joins_threads=True)
         if not stopping.has_stopped():
             saver.finish()
         ending.await_writers(outputs)
         _torch.synchronize_gpus()
-        job.write("outcome", Outcome(None, probe.stop()))
+        assignment.write("outcome", Outcome(None, probe.stop()))
         os._exit(0)
     except BaseException as error:
         if os.getpid() != pid:
             ending.end_copy(error)
         try:
-            failure = _record(job, error)
+            failure = _record(assignment, error)
             ending.flush_streams()
-            job.write("outcome", Outcome(failure))
+            assignment.write("outcome", Outcome(failure))
             ending.clean_up(joins_threads=False)
         finally:
             os._exit(1)
 
 
-def _leave_decks(job: Assignment) -> None:
-    if job.rank == 0:
+def _leave_decks(assignment: Assignment) -> None:
+    if assignment.rank == 0:
         with contextlib.suppress(Exception):
-            serialization.dump(job.setup.context.decks(), job.file("decks.draft"))
-            job.file("decks.draft").replace(job.file("decks"))
+            serialization.dump(assignment.setup.context.decks(), assignment.file("decks.draft"))
+            assignment.file("decks.draft").replace(assignment.file("decks"))
 
 
-def _prepare_process(job: Assignment, forked_from_task: bool) -> None:
-    os.environ.update(job.environment)
-    sys.argv[:] = job.setup.argv
-    for fd, name in STREAMS.items() if job.setup.log_ranks is not None else ():
-        os.dup2(pipe := os.open(job.file(name), os.O_WRONLY), fd)
+def _prepare_process(assignment: Assignment, forked_from_task: bool) -> None:
+    os.environ.update(assignment.environment)
+    sys.argv[:] = assignment.setup.argv
+    for fd, name in STREAMS.items() if assignment.setup.log_ranks is not None else ():
+        os.dup2(pipe := os.open(assignment.file(name), os.O_WRONLY), fd)
         os.close(pipe)
         if forked_from_task:
             # A test runner or a notebook has put its own in their place.
@@ -109,25 +114,25 @@ def _prepare_process(job: Assignment, forked_from_task: bool) -> None:
             stream.reconfigure(line_buffering=True)
     # The task is defined again in every worker, and its warnings have been given.
     warnings.simplefilter("ignore", ConfigWarning)
-    signals.note_stop_signals(lambda name: job.file(name).touch())
-    stopping.enter(job.file)
+    signals.note_stop_signals(lambda name: assignment.file(name).touch())
+    stopping.enter(assignment.file)
     with contextlib.suppress(OSError):
         # In a small pod the agent is about as large, and it can say what happened only if the kernel picks a worker.
         score = Path("/proc/self/oom_score_adj")
         score.write_text(str(min(int(score.read_text()) + _OOM_BIAS, 1000)))
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-    faulthandler.enable(os.open(job.file("crash"), flags), all_threads=True)
+    faulthandler.enable(os.open(assignment.file("crash"), flags), all_threads=True)
     # Other threads' frames cannot be read safely while they run.
-    faulthandler.register(STACK_SIGNAL, os.open(job.file("stack"), flags), all_threads=False)
+    faulthandler.register(STACK_SIGNAL, os.open(assignment.file("stack"), flags), all_threads=False)
 
     import torch
 
     gc.freeze()
     gc.enable()
-    if job.setup.collective_timeout is not None:
-        _torch.set_default_collective_timeout(job.setup.collective_timeout)
+    if assignment.setup.collective_timeout is not None:
+        _torch.set_default_collective_timeout(assignment.setup.collective_timeout)
     _torch.keep_gloo_groups_of_ddp()
-    store.route_stores(job.setup.spans_machines)
+    store.route_stores(assignment.setup.spans_machines)
     # A fork has what its parent read from the environment, and drew at random, when it imported a library.
     flyte_random.seed()
     if forked_from_task:
@@ -139,17 +144,17 @@ def _prepare_process(job: Assignment, forked_from_task: bool) -> None:
         if "numpy.random" in sys.modules:
             sys.modules["numpy.random"].seed()
     if lightning := sys.modules.get("lightning_utilities.core.rank_zero"):
-        lightning.rank_zero_only.rank = job.rank
+        lightning.rank_zero_only.rank = assignment.rank
 
 
-def _run(job: Assignment, inherited: Invocation | None) -> list[str]:
+def _run(assignment: Assignment, inherited: Invocation | None) -> list[str]:
     """Returns the files and folders among the task's outputs."""
     pid = os.getpid()
-    function, inputs = inherited or _load_call(job.setup)
+    function, inputs = inherited or _load_call(assignment.setup)
     try:
         value = function(**inputs)
     except IgnoreOutputs:
-        job.file("ignored").touch()
+        assignment.file("ignored").touch()
         return []
     except SystemExit as exit_:
         if exit_.code not in (None, 0):
@@ -158,8 +163,8 @@ def _run(job: Assignment, inherited: Invocation | None) -> list[str]:
     if os.getpid() == pid:
         # Kernels run after their calls have returned, and may yet fail.
         _torch.synchronize_gpus()
-        if job.rank == 0 and job.setup.has_outputs:
-            return _send(job, value)
+        if assignment.rank == 0 and assignment.setup.has_outputs:
+            return _send(assignment, value)
     return []
 
 
@@ -171,12 +176,12 @@ def _load_call(setup: Setup) -> Invocation:
     return serialization.load(setup.call_file)
 
 
-def _send(job: Assignment, value: Any) -> list[str]:
+def _send(assignment: Assignment, value: Any) -> list[str]:
     # The tracker knows outputs by identity, which holds only within one pickle.
     outputs = [value, *value] if isinstance(value, tuple) else [value]
-    metadata = [(each, found) for each in outputs if (found := job.setup.context.output_metadata(each))]
+    metadata = [(each, found) for each in outputs if (found := assignment.setup.context.output_metadata(each))]
     try:
-        paths = serialization.dump((value, metadata), job.file("result"))
+        paths = serialization.dump((value, metadata), assignment.file("result"))
     except OSError:
         raise
     except Exception as error:
@@ -188,14 +193,14 @@ def _send(job: Assignment, value: Any) -> list[str]:
     return paths + [each for each in outputs if isinstance(each, str) and os.path.isfile(each)]
 
 
-def _record(job: Assignment, error: BaseException) -> Failure:
-    moment, secrets = time.time(), job.setup.context.secret_values()
+def _record(assignment: Assignment, error: BaseException) -> Failure:
+    moment, secrets = time.time(), assignment.setup.context.secret_values()
     failure = exceptions.describe(error, secrets)
-    failure.rank, failure.time = job.rank, moment
+    failure.rank, failure.time = assignment.rank, moment
     with contextlib.suppress(Exception):
         # The log has the whole traceback; a rank that merely lost its peer would bury it.
         text = failure.summary if failure.kind is Kind.PEER else exceptions.full_traceback(error)
-        sys.stderr.write("".join(f"[rank{job.rank}]: {line}\n" for line in redact(text, secrets).splitlines()))
+        sys.stderr.write("".join(f"[rank{assignment.rank}]: {line}\n" for line in redact(text, secrets).splitlines()))
     with contextlib.suppress(Exception):
-        serialization.dump(error, job.file("exception"))
+        serialization.dump(error, assignment.file("exception"))
     return failure

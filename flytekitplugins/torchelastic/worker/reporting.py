@@ -46,11 +46,11 @@ def _say(message: str) -> None:
 
 
 class Reporter:
-    def __init__(self, job: Assignment, saver: Saver) -> None:
-        self._job, self._saver, self._began = job, saver, time.monotonic()
+    def __init__(self, assignment: Assignment, saver: Saver) -> None:
+        self._assignment, self._saver, self._began = assignment, saver, time.monotonic()
         self._queue: collections.deque[tuple[int, float, dict[str, Any]]] = collections.deque()
         self._recent: collections.deque[tuple[int, float]] = collections.deque(maxlen=int(_RATE_WINDOW / _INTERVAL))
-        self._progress, self._lock, self._is_started = Progress(job.rank), threading.Lock(), False
+        self._progress, self._lock, self._is_started = Progress(assignment.rank), threading.Lock(), False
 
     def add(self, step: int, metrics: dict[str, Any]) -> None:
         self._queue.append((step, time.monotonic(), {name: _number(name, each) for name, each in metrics.items()}))
@@ -86,7 +86,7 @@ class Reporter:
                 step, moment = self._recent[0]
                 progress.rate = max(0.0, (last - step) / (until - moment)) if until > moment else 0.0
             if progress.steps != before:
-                self._job.write("progress", progress)
+                self._assignment.write("progress", progress)
 
     def _record(self, name: str, step: int, value: Any) -> None:
         metrics = self._progress.metrics
@@ -99,9 +99,9 @@ class Reporter:
 _reporter: Reporter | None = None
 
 
-def enter(job: Assignment, saver: Saver) -> Reporter:
+def enter(assignment: Assignment, saver: Saver) -> Reporter:
     global _reporter
-    _reporter = Reporter(job, saver)
+    _reporter = Reporter(assignment, saver)
     return _reporter
 
 

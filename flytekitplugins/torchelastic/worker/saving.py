@@ -55,20 +55,20 @@ def _wait(condition: Callable[[], object], remind: Callable[[], None] = lambda: 
 
 
 class Saver:
-    def __init__(self, job: Assignment, blobs: Blobs) -> None:
+    def __init__(self, assignment: Assignment, blobs: Blobs) -> None:
         ranks, local_rank, local_ranks = (
-            int(job.environment[name]) for name in ("WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+            int(assignment.environment[name]) for name in ("WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
         )
-        self.storage = RankStorage(blobs, job.setup.copies, job.folder, job.rank, ranks)
-        self._job, self._writer = job, Writer(self.storage, local_rank, local_ranks)
-        self._neighbours = range(job.rank - local_rank, job.rank - local_rank + local_ranks)
+        self.storage = RankStorage(blobs, assignment.setup.copies, assignment.folder, assignment.rank, ranks)
+        self._assignment, self._writer = assignment, Writer(self.storage, local_rank, local_ranks)
+        self._neighbours = range(assignment.rank - local_rank, assignment.rank - local_rank + local_ranks)
         self._pid, self._lock, self._is_saving, self._speaks = os.getpid(), threading.RLock(), False, local_rank == 0
         self._last: _Save | None = None
         self.seconds = 0.0
         """For how long saves have blocked."""
 
     def _settled(self) -> Settled:
-        return Settled.from_json((self._job.folder / Settled.__name__).read_text())
+        return Settled.from_json((self._assignment.folder / Settled.__name__).read_text())
 
     def checkpoints(self) -> list[Checkpoint]:
         """With this rank's own last save, so that all ranks get the same answer."""
@@ -88,7 +88,7 @@ class Saver:
             self._await_last(f"The save of step {step}")
             self._raise_unseen(ValueError)
             save = _Save(self._last.number + 1 if self._last else 1, step)
-            self._job.file(f"arrived.{save.number}").touch()
+            self._assignment.file(f"arrived.{save.number}").touch()
             manifest, problem = "", ""
             try:
                 manifest = self._copy(state, save)
@@ -97,12 +97,12 @@ class Saver:
                 raise
             finally:
                 self._last = save
-                self._hand_over(save, RankSave(self._job.rank, step, tag, manifest, problem))
+                self._hand_over(save, RankSave(self._assignment.rank, step, tag, manifest, problem))
                 self.seconds += time.monotonic() - since
         return save
 
     def _copy(self, state: Any, save: _Save) -> str:
-        checkpoint = f"{self._job.round_id}-{save.number}"
+        checkpoint = f"{self._assignment.round_id}-{save.number}"
         if state is None:
             return ""
         if isinstance(state, Mapping):
@@ -110,7 +110,9 @@ class Saver:
 
         def absent() -> list[int]:
             return [
-                rank for rank in self._neighbours if not (self._job.folder / f"{rank}.arrived.{save.number}").exists()
+                rank
+                for rank in self._neighbours
+                if not (self._assignment.folder / f"{rank}.arrived.{save.number}").exists()
             ]
 
         def remind() -> None:
@@ -121,15 +123,15 @@ class Saver:
         return self._writer.write_folder(checkpoint, state)
 
     def _hand_over(self, save: _Save, part: RankSave) -> None:
-        self._job.write(f"part.{save.number}", part)
-        self._job.file(f"arrived.{save.number - 1}").unlink(missing_ok=True)
-        with open(os.open(self._job.folder / "saves", os.O_WRONLY | os.O_NONBLOCK), "wb") as fifo:
+        self._assignment.write(f"part.{save.number}", part)
+        self._assignment.file(f"arrived.{save.number - 1}").unlink(missing_ok=True)
+        with open(os.open(self._assignment.folder / "saves", os.O_WRONLY | os.O_NONBLOCK), "wb") as fifo:
             fifo.write(b".")
         threading.Thread(target=self._follow, args=[save], name="elastic-save", daemon=True).start()
 
     def _failure(self, save: _Save) -> NoMoreSaves | None:
         with contextlib.suppress(FileNotFoundError):
-            closed = NoMoreSaves.from_json((self._job.folder / NoMoreSaves.__name__).read_text())
+            closed = NoMoreSaves.from_json((self._assignment.folder / NoMoreSaves.__name__).read_text())
             return closed if closed.count < save.number else None
         return None
 
@@ -159,18 +161,18 @@ class Saver:
 
     def finish(self) -> None:
         """A rank has not succeeded until its last save is stored, or it has been told why not."""
-        self._job.file("storing").touch()
+        self._assignment.file("storing").touch()
         self._await_last("The task's end")
-        self._job.file("storing").unlink()
+        self._assignment.file("storing").unlink()
         self._raise_unseen(Exception)
 
 
 current: Saver | None = None
 
 
-def enter(job: Assignment, blobs: Blobs) -> Saver:
+def enter(assignment: Assignment, blobs: Blobs) -> Saver:
     global current
-    current = Saver(job, blobs)
+    current = Saver(assignment, blobs)
     return current
 
 

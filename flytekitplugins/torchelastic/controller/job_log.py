@@ -40,7 +40,7 @@ class JobState(Record):
     first_to_exit: str = ""
 
 
-class JobStore(NumberedLog[JobState]):
+class JobLog(NumberedLog[JobState]):
     """With no blob store, it is the state of a job in one process, which has nothing to outlive."""
 
     def __init__(self, blobs: AsyncBlobs | None = None, output_prefix: str = "") -> None:

@@ -43,7 +43,7 @@ def link_attempts(ctx: FlyteContext, checkpoints: str) -> list[str]:
     return attempts.link(Blobs(ctx.file_access), checkpoints, _flytekit.checkpoint_paths(params)[1], outputs)
 
 
-class Job:
+class NodeThread:
     def __init__(
         self,
         ctx: FlyteContext,
@@ -75,11 +75,11 @@ class Job:
     @property
     def is_over(self) -> bool:
         """Whether this process ends because the job has, or because it was told to."""
-        return self._shutdown.is_requested or self._node.job.state.result is not None
+        return self._shutdown.is_requested or self._node.job_log.state.result is not None
 
     @property
     def history(self) -> History:
-        return self._node.job.state.history
+        return self._node.job_log.state.history
 
     def state(self) -> State | None:
         """While this process is the controller."""
