@@ -1,5 +1,6 @@
 """The plugin's logger. It is not flytekit's, which `pyflyte run` silences."""
 
+import functools
 import logging
 import sys
 
@@ -19,3 +20,9 @@ log = logging.getLogger("flytekitplugins.torchelastic")
 log.addHandler(_handler)
 log.setLevel(logging.INFO)
 log.propagate = False
+
+
+@functools.cache
+def say_once(message: str) -> None:
+    """Once in each process."""
+    log.info("%s", message)

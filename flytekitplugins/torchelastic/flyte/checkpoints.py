@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 
 from flytekit import FlyteContextManager
@@ -10,7 +9,7 @@ from flytekit import FlyteContextManager
 from ..checkpoint import lookup
 from ..checkpoint.loading import Checkpoint, RankStorage
 from ..core.blobs import Blobs
-from ..core.log import log
+from ..core.log import say_once
 from ..worker import saving
 
 
@@ -27,7 +26,7 @@ def get_checkpoint(
     if saving.current and (own := lookup.newest(saving.current.checkpoints(), step, tag)):
         return own
     if not (saving.current or fallback):
-        _say_outside()
+        say_once("get_checkpoint() is called outside an elastic task, so it finds one only with fallback=.")
     return lookup.newest(at_fallback(fallback), step, tag)
 
 
@@ -41,8 +40,3 @@ def at_fallback(fallback: str | os.PathLike | None) -> list[Checkpoint]:
         else RankStorage(Blobs(FlyteContextManager.current_context().file_access))
     )
     return lookup.at(address, storage)
-
-
-@functools.cache
-def _say_outside() -> None:
-    log.info("get_checkpoint() is called outside an elastic task, so it finds one only with fallback=.")

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import collections
-import functools
 import sys
 import threading
 import time
 from typing import Any
 
-from ..core.log import log
+from ..core.log import say_once
 from ..core.progress import MOST_METRICS, Progress, Series
 from ..core.records import Steps
 from .assignment import Assignment
@@ -36,13 +35,8 @@ def _number(name: str, value: Any) -> float | _OnItsWay | None:
                 return _OnItsWay(value)
         return None if value is None else float(value)
     except (TypeError, ValueError, RuntimeError):
-        _say(f"report(): {name} is not one number, so it is left out.")
+        say_once(f"report(): {name} is not one number, so it is left out.")
         return None
-
-
-@functools.cache
-def _say(message: str) -> None:
-    log.info("%s", message)
 
 
 class Reporter:
@@ -93,7 +87,7 @@ class Reporter:
         if value is not None and (name in metrics or len(metrics) < MOST_METRICS):
             metrics.setdefault(name, Series()).add(step, float(value.value) if isinstance(value, _OnItsWay) else value)
         elif value is not None:
-            _say(f"report() keeps the first {MOST_METRICS} metrics, and leaves out the others.")
+            say_once(f"report() keeps the first {MOST_METRICS} metrics, and leaves out the others.")
 
 
 _reporter: Reporter | None = None
@@ -114,4 +108,4 @@ def report(step: int, **metrics: Any) -> None:
     if _reporter:
         _reporter.add(step, metrics)
     else:
-        _say("report() is called outside an elastic task, so it does nothing.")
+        say_once("report() is called outside an elastic task, so it does nothing.")

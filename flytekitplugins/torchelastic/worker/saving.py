@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import operator
 import os
@@ -17,7 +16,7 @@ from ..checkpoint.loading import Checkpoint, RankStorage
 from ..checkpoint.writing import Writer
 from ..core import text
 from ..core.blobs import Blobs
-from ..core.log import log
+from ..core.log import log, say_once
 from ..core.protocol import NoMoreSaves, Settled
 from ..core.records import RankSave
 from ..errors import RetryableError
@@ -206,11 +205,6 @@ def save_checkpoint(
     step = whole_number("save_checkpoint", step)
     if current:
         return current.save(state, step, tag)
-    _say_outside()
+    say_once("save_checkpoint() is called outside an elastic task, so it stores nothing.")
     (done := Future[Any]()).set_result(None)
     return done
-
-
-@functools.cache
-def _say_outside() -> None:
-    log.info("save_checkpoint() is called outside an elastic task, so it stores nothing.")

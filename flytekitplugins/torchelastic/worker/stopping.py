@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from ..core.log import log
+from ..core.log import say_once
 
 
 class Calls:
@@ -60,10 +59,7 @@ def should_stop() -> bool:
     After a preemption, or before a resize, it turns true at the same call on all ranks: save then, and leave the
     function. From then on the round is void, whatever the function returns.
     """
-    return _calls.make() if _calls else _outside_a_task()
-
-
-@functools.cache
-def _outside_a_task() -> bool:
-    log.info("should_stop() is called outside an elastic task, so it is always false.")
+    if _calls:
+        return _calls.make()
+    say_once("should_stop() is called outside an elastic task, so it is always false.")
     return False
