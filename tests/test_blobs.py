@@ -16,7 +16,7 @@ from flytekitplugins.torchelastic.checkpoint.legacy.manager import CheckpointMan
 from flytekitplugins.torchelastic.controller.job_log import JobLog, Owner
 from flytekitplugins.torchelastic.core.blobs import Blobs, ThreadedBlobs
 from flytekitplugins.torchelastic.core.records import History
-from flytekitplugins.torchelastic.core.retry import remote_call
+from flytekitplugins.torchelastic.core.retry import remote_call, retrying
 from tests.harness.flyte import Attempt, wait_until
 from tests.harness.operator import Job
 
@@ -87,7 +87,7 @@ def test_an_error_that_waiting_cannot_cure_is_left_as_it_is(error):
 def test_an_outage_that_lasts_gives_a_retryable_error_with_the_operation_and_the_address(remote, s3, capfd, mocker):
     files, prefix = remote
     mocker.patch.object(type(files.get_filesystem("s3")), "retries", 1)
-    blobs, s3.is_down = Blobs(files, patience=0.1), True
+    blobs, s3.is_down = retrying(Blobs(files), 0.1), True
     with pytest.raises(RetryableError, match=f"failed to write {prefix}/a: "):
         blobs.write(f"{prefix}/a", "1")
     mocker.patch.object(type(files.get_filesystem("s3")), "rm", side_effect=ConnectionError)

@@ -15,7 +15,7 @@ from flytekitplugins.torchelastic.checkpoint import catalog
 from flytekitplugins.torchelastic.controller import commits, failure_policy, job_log, server, step
 from flytekitplugins.torchelastic.core.log import log
 from flytekitplugins.torchelastic.core.records import Kind
-from flytekitplugins.torchelastic.core.retry import async_retrying
+from flytekitplugins.torchelastic.core.retry import retrying
 from flytekitplugins.torchelastic.core.settings import Settings
 from flytekitplugins.torchelastic.diagnosis.failure import message
 from tests.simulator.scenario import Fault, Scenario
@@ -69,7 +69,7 @@ def a_claim_with_no_race(mocker):
     async def planted(self, owner, files, first_to_exit):
         for name, content in files.items():
             await self._blobs.create(f"{self._prefix}/{name}", content)
-            self._blobs.blobs.writes.append((f"{self._prefix}/{name}", content))
+            self._blobs._target.writes.append((f"{self._prefix}/{name}", content))
         self.state = dataclasses.replace(self.state, result=[])
 
     mocker.patch.object(job_log.JobLog, "claim", planted)
@@ -118,7 +118,7 @@ def a_start_has_no_deadline(mocker):
 
 
 def an_outage_is_not_waited_out(mocker):
-    mocker.patch.object(node, "async_retrying", lambda _, *rest: async_retrying(0, *rest))
+    mocker.patch.object(node, "retrying", lambda target, _, *rest: retrying(target, 0, *rest))
 
 
 def a_lost_nodes_files_are_not_missed(mocker):

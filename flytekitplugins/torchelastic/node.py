@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from .agent.agent import REMINDER_INTERVAL, Agent, Ending
 from .checkpoint import attempts
@@ -16,15 +17,16 @@ from .controller import failure_policy
 from .controller.job_log import JobLog, Owner, Superseded
 from .controller.server import RoundServices, Server
 from .controller.state import State
-from .core.blobs import AsyncBlobs, RetryingBlobs
+from .core.blobs import AsyncBlobs
 from .core.concurrency import Clock, Shutdown, first
 from .core.log import log
 from .core.network import Connection, Network
 from .core.protocol import Welcome
 from .core.records import Loss
-from .core.retry import async_retrying
+from .core.retry import retrying
 from .core.settings import Settings
 
+_T = TypeVar("_T")
 _SLOWEST_POLL = 2.0
 # The other pods exit when the controller's does, which first uploads the deck.
 _DECK_PATIENCE = 15.0
@@ -54,8 +56,7 @@ class Node:
 
     def __post_init__(self) -> None:
         self._name = self.agents[0].node.name
-        self._retrying = lambda: async_retrying(self.settings.join_timeout, self.clock, lambda: self.shutdown.is_urgent)
-        self._blobs = RetryingBlobs(self.blobs, self._retrying)
+        self._blobs = self._retrying(self.blobs)
         self.job_log = JobLog(self._blobs if self.settings.endpoint else None, self.output_prefix)
         self.agents[0].has_run = self.restarts > 0
         self._is_broken = self.agents[0].failure is not None
@@ -66,6 +67,9 @@ class Node:
         self._unanswered = (0, 0.0)
         """The job state's version that holds a challenge, and how long it has stood."""
         self._gone: tuple[Owner, Loss] | None = None
+
+    def _retrying(self, target: _T) -> _T:
+        return retrying(target, self.settings.join_timeout, self.clock.monotonic, lambda: self.shutdown.is_urgent)
 
     @property
     def state(self) -> State | None:
@@ -158,7 +162,7 @@ class Node:
             keep, lease = self.settings.keep_checkpoints, self.settings.lease
             catalog = Catalog(self._blobs, self.checkpoint_prefix, owner.id, keep, lease)
             self._server = Server(
-                state, owner, self.job_log, self.services(), catalog, self._retrying, self.clock, self.shutdown
+                state, owner, self.job_log, self._retrying(self.services()), catalog, self.clock, self.shutdown
             )
             self._leading = asyncio.ensure_future(self._control(owner, accepted, cleanup.pop_all()))
         try:

@@ -6,7 +6,7 @@ from flytekitplugins.torchelastic.checkpoint.catalog import CONTENTS, CatalogEnt
 from flytekitplugins.torchelastic.core.concurrency import Changes
 from flytekitplugins.torchelastic.core.protocol import Copied, Settled
 from flytekitplugins.torchelastic.core.records import RankSave
-from flytekitplugins.torchelastic.core.retry import async_retrying
+from flytekitplugins.torchelastic.core.retry import retrying
 
 CHECKPOINTS = "bucket/checkpoints"
 
@@ -92,10 +92,8 @@ class Uploads:
     async def upload(self, order):
         process, content = asyncio.get_running_loop(), f"{self._round_id}-{order.number}".encode()
         await asyncio.sleep(self._audit.chance.choice([0.1, 0.1, 2]))
-        retrying = async_retrying(150, process)
-        await asyncio.gather(
-            *(retrying.copy()(self._audit.bucket.create, f"{order.uri}/{name}", content) for name in order.files)
-        )
+        bucket = retrying(self._audit.bucket, 150, process.monotonic)
+        await asyncio.gather(*(bucket.create(f"{order.uri}/{name}", content) for name in order.files))
 
     def settle(self, message):
         if not isinstance(message, Settled):

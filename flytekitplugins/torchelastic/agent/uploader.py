@@ -15,7 +15,7 @@ from ..core.blobs import Blobs
 from ..core.concurrency import readable
 from ..core.protocol import Copied, Message, NoMoreSaves, Settled, StartRound, Upload
 from ..core.records import RankSave
-from ..core.retry import async_retrying
+from ..core.retry import retrying
 from ..worker.assignment import Assignment, replace_file
 
 _STREAMS = 3
@@ -69,7 +69,7 @@ class Uploader:
 
         async def stream() -> None:
             for name in names:
-                await async_retrying(self._patience)(put, name)
+                await retrying(put, self._patience)(name)
 
         streams = [asyncio.ensure_future(stream()) for _ in range(_STREAMS)]
         try:

@@ -8,8 +8,6 @@ import itertools
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
-from tenacity import AsyncRetrying
-
 from ..checkpoint.catalog import Catalog
 from ..core.concurrency import Changes, Clock, Shutdown, first
 from ..core.log import log
@@ -46,13 +44,12 @@ class Server:
         job_log: JobLog,
         services: RoundServices,
         catalog: Catalog,
-        retrying: Callable[[], AsyncRetrying],
         clock: Clock,
         shutdown: Shutdown,
     ) -> None:
         self.state, self.owner = state, owner
         self._job_log, self._services, self._clock, self._shutdown = job_log, services, clock, shutdown
-        self._retrying, self._catalog = retrying, catalog
+        self._catalog = catalog
         self._commits = Commits(catalog, self._send, self._announce_checkpoints, clock)
         self._connections: dict[int, Connection] = {}
         self._unsaved: Save | Prepare | None = None
@@ -171,13 +168,13 @@ class Server:
         save = functools.partial(self._catalog.begin_round, confirm)
         try:
             await self._commits.drain()
-            earlier: list[str] = await self._retrying()(self._services.earlier_attempts)
+            earlier = await self._services.earlier_attempts()
             await first(self._catalog.inherit(earlier, self.state.settings.join_timeout), self._shutdown.requested())
             if self._shutdown.is_requested:
                 # The last attempt may still be saving, so its checkpoints are left to the next controller.
                 self._take(events.ShutdownRequested())
                 return events.Prepared("", 0, 0)
-            prepared: events.Prepared = await self._retrying()(self._services.prepare, history.rounds[-1].ranks, save)
+            prepared = await self._services.prepare(history.rounds[-1].ranks, save)
         except Superseded:
             raise
         except Exception as error:

@@ -5,75 +5,63 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import errno
-import functools
 import os
 import posixpath
 import uuid
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Protocol
 
 from flytekit.core.data_persistence import FileAccessProvider
+from fsspec.core import strip_protocol
 
 from .log import log
-from .retry import remote_call, retrying
+from .retry import remote_call
 
-_F = TypeVar("_F", bound=Callable)
 # s3fs would hold ten parts of 50 MiB for each file. S3 takes up to 10,000 parts.
-_PART, _PARTS_AT_ONCE, _MOST_PARTS = 2**23, 3, 9000
-
-
-def _waiting(operation: str) -> Callable[[_F], _F]:
-    """For a method whose first argument is an address, or several."""
-
-    def decorate(method: _F) -> _F:
-        @functools.wraps(method)
-        def call(self: Blobs, where: str | Sequence[str], *args: Any) -> Any:
-            uri = where if isinstance(where, str) else next(iter(where), "")
-            if not self._file_access.is_remote(uri):
-                return method(self, where, *args)
-            return retrying(self._patience)(remote_call(operation, uri)(method), self, where, *args)
-
-        return cast(_F, call)
-
-    return decorate
+_PART_SIZE = 2**23
+_PARTS_AT_ONCE = 3
+_MOST_PARTS = 9000
+_NOT_SUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EPERM)
 
 
 class Blobs:
-    def __init__(self, file_access: FileAccessProvider, patience: float = 0) -> None:
-        """`patience` is how long a call waits for a store that is down."""
-        self._file_access, self._patience = file_access, patience
+    """A store that is down gives a `BlobStoreError` at once. `retrying` waits it out."""
 
-    def _fs(self, uri: str, **options: Any) -> Any:
-        fs = self._file_access.get_filesystem_for_path(uri, **options)
-        # Other processes write here, so a cached listing is a wrong one.
-        fs.invalidate_cache()
-        return fs
+    def __init__(self, file_access: FileAccessProvider) -> None:
+        self._file_access = file_access
 
-    @_waiting("read")
+    @contextlib.contextmanager
+    def _file_system(self, operation: str, uri: str, **options: Any) -> Iterator[Any]:
+        with remote_call(operation, uri) if self._file_access.is_remote(uri) else contextlib.nullcontext():
+            fs = self._file_access.get_filesystem_for_path(uri, **options)
+            # Other processes write here, so a cached listing is a wrong one.
+            fs.invalidate_cache()
+            yield fs
+
     def read(self, uri: str) -> bytes | None:
         # To read in parallel, s3fs would first ask for the size.
         options = {"max_concurrency": 1} if uri.startswith("s3://") else {}
         try:
-            return self._fs(uri, **options).cat_file(uri)
+            with self._file_system("read", uri, **options) as fs:
+                return fs.cat_file(uri)
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    @_waiting("write")
     def write(self, uri: str, data: bytes | str, mode: str = "overwrite") -> None:
         """Readers see the old content or the new, never a part."""
-        fs, content = self._fs(uri), data.encode() if isinstance(data, str) else data
-        if self._file_access.is_remote(uri):
-            fs.pipe_file(uri, content, **({"mode": mode} if mode == "create" else {}))
-            return
-        path = self._file_access.strip_file_header(uri)
-        draft = Path(path).with_name(f".{uuid.uuid4().hex}")
-        fs.pipe_file(str(draft), content)
-        try:
-            (os.link if mode == "create" else os.replace)(draft, path)
-        finally:
-            draft.unlink(missing_ok=True)
+        content = data.encode() if isinstance(data, str) else data
+        with self._file_system("write", uri) as fs:
+            if self._file_access.is_remote(uri):
+                fs.pipe_file(uri, content, **({"mode": mode} if mode == "create" else {}))
+                return
+            path = self._file_access.strip_file_header(uri)
+            draft = Path(path).with_name(f".{uuid.uuid4().hex}")
+            fs.pipe_file(str(draft), content)
+            try:
+                (os.link if mode == "create" else os.replace)(draft, path)
+            finally:
+                draft.unlink(missing_ok=True)
 
     def create(self, uri: str, data: bytes) -> bytes | None:
         """Writes an object if it is absent. Otherwise returns what is there. Some stores write regardless."""
@@ -83,62 +71,62 @@ class Blobs:
             # Each store has its own error for a lost race, and a request that timed out may have arrived.
             if (found := self.read(uri)) is not None:
                 return found
-            if getattr(error, "errno", None) not in (errno.ENOSYS, errno.ENOTSUP, errno.EPERM):
+            if getattr(error, "errno", None) not in _NOT_SUPPORTED:
                 raise
             self.write(uri, data)
         return None
 
-    @_waiting("list")
     def names(self, folder: str) -> list[str]:
         """What is directly in a folder, less our own drafts."""
         try:
-            paths = self._fs(folder).ls(folder, detail=False)
+            with self._file_system("list", folder) as fs:
+                paths = fs.ls(folder, detail=False)
         except FileNotFoundError:
             return []
         names = (posixpath.basename(path.rstrip("/")) for path in paths)
         return sorted(name for name in names if not name.startswith("."))
 
-    @_waiting("list")
     def sizes(self, folder: str) -> dict[str, int]:
         """Of every file below a folder, by its path from there."""
-        fs = self._fs(folder)
-        root, found = fs._strip_protocol(folder).rstrip("/") + "/", fs.find(folder, detail=True)
+        with self._file_system("list", folder) as fs:
+            found = fs.find(folder, detail=True)
+        root = strip_protocol(folder).rstrip("/") + "/"
         return {
             path[len(root) :]: found[path]["size"]
             for path in sorted(found)
             if path.startswith(root) and path[-1] != "/"
         }
 
-    @_waiting("upload")
     def put(self, uri: str, path: str) -> None:
         """With little memory, however large the file is."""
-        part = max(_PART, os.path.getsize(path) // _MOST_PARTS)
+        part = max(_PART_SIZE, os.path.getsize(path) // _MOST_PARTS)
         options = {"chunksize": part, "max_concurrency": _PARTS_AT_ONCE} if uri.startswith("s3://") else {}
-        self._fs(uri).put_file(path, uri, **options)
+        with self._file_system("upload", uri) as fs:
+            fs.put_file(path, uri, **options)
 
-    @_waiting("download")
     def get(self, uri: str, path: str) -> None:
         options = {"max_concurrency": 1} if uri.startswith("s3://") else {}
-        self._fs(uri, **options).get_file(uri, path)
+        with self._file_system("download", uri, **options) as fs:
+            fs.get_file(uri, path)
 
-    @_waiting("upload")
     def upload(self, uris: Sequence[str], paths: Sequence[str]) -> None:
-        # Lists on both sides keep fsspec from reading "[" or "*" in a name as a pattern.
         if paths:
-            self._fs(uris[0]).put(list(paths), list(uris))
+            with self._file_system("upload", uris[0]) as fs:
+                # Lists on both sides keep fsspec from reading "[" or "*" in a name as a pattern.
+                fs.put(list(paths), list(uris))
 
-    @_waiting("download")
     def download(self, uris: Sequence[str], paths: Sequence[str]) -> None:
         if uris:
-            self._fs(uris[0]).get(list(uris), list(paths))
+            with self._file_system("download", uris[0]) as fs:
+                fs.get(list(uris), list(paths))
 
     def remove(self, folder: str) -> None:
-        """Clean-up, so it neither waits nor fails."""
+        """Clean-up, so it never fails."""
         try:
-            with contextlib.suppress(FileNotFoundError):
-                self._fs(folder).rm(folder, recursive=True)
+            with contextlib.suppress(FileNotFoundError), self._file_system("delete", folder) as fs:
+                fs.rm(folder, recursive=True)
         except Exception as error:
-            log.warning("%s was not deleted: %r", folder, error)
+            log.warning("%s was not deleted: %s", folder, error)
 
 
 class AsyncBlobs(Protocol):
@@ -167,24 +155,3 @@ class ThreadedBlobs:
 
     async def remove(self, folder: str) -> None:
         await asyncio.to_thread(self._blobs.remove, folder)
-
-
-@dataclass
-class RetryingBlobs:
-    blobs: AsyncBlobs
-    retrying: Callable[[], Callable]
-
-    async def read(self, uri: str) -> bytes | None:
-        return await self.retrying()(self.blobs.read, uri)
-
-    async def create(self, uri: str, data: bytes) -> bytes | None:
-        return await self.retrying()(self.blobs.create, uri, data)
-
-    async def names(self, folder: str) -> list[str]:
-        return await self.retrying()(self.blobs.names, folder)
-
-    async def sizes(self, folder: str) -> dict[str, int]:
-        return await self.retrying()(self.blobs.sizes, folder)
-
-    async def remove(self, folder: str) -> None:
-        await self.blobs.remove(folder)

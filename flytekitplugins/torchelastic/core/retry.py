@@ -5,18 +5,20 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import errno
+import inspect
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import tenacity
 
 from ..errors import BlobStoreError
-from .concurrency import Clock
 from .log import log
 from .text import redact
 
+_T = TypeVar("_T")
 _LONGEST_PAUSE = 4
+_ATTEMPTS_A_WARNING = 20
 _FINAL_ERRORS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, ValueError, TypeError)
 _FINAL_NUMBERS = (errno.EINVAL, errno.ENOSYS, errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
@@ -42,25 +44,45 @@ def remote_call(operation: str, uri: str) -> Iterator[None]:
         raise BlobStoreError(redact(f"The blob store failed to {operation} {uri}: {error!r}")) from error
 
 
-def _policy(seconds: float, clock: Clock, is_urgent: Callable[[], bool]) -> dict[str, Any]:
-    deadline = clock.monotonic() + seconds
-
-    def warn(state: Any) -> None:
-        if state.attempt_number % 20 == 1:
-            log.warning("%s. Trying again for up to %.0f s.", state.outcome.exception(), deadline - clock.monotonic())
-
-    return {
-        "retry": tenacity.retry_if_exception_type(BlobStoreError),
-        "wait": tenacity.wait_random_exponential(0.25, _LONGEST_PAUSE),
-        "stop": lambda _: clock.monotonic() >= deadline or is_urgent(),
-        "before_sleep": warn,
-        "reraise": True,
-    }
+def _never() -> bool:
+    return False
 
 
-def retrying(seconds: float) -> tenacity.Retrying:
-    return tenacity.Retrying(**_policy(seconds, time, bool))
+class _Retrying:
+    """A class, not a closure, since a lazy input takes its provider's methods along to the workers."""
+
+    def __init__(self, target: Any, seconds: float, now: Callable[[], float], is_urgent: Callable[[], bool]) -> None:
+        self._target = target
+        self._seconds = seconds
+        self._now = now
+        self._is_urgent = is_urgent
+
+    def __getattr__(self, name: str) -> _Retrying:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _Retrying(getattr(self._target, name), self._seconds, self._now, self._is_urgent)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        deadline = self._now() + self._seconds
+
+        def warn(state: Any) -> None:
+            if state.attempt_number % _ATTEMPTS_A_WARNING == 1:
+                log.warning("%s. Trying again for up to %.0f s.", state.outcome.exception(), deadline - self._now())
+
+        policy: dict[str, Any] = {
+            "retry": tenacity.retry_if_exception_type(BlobStoreError),
+            "wait": tenacity.wait_random_exponential(0.25, _LONGEST_PAUSE),
+            "stop": lambda _: self._now() >= deadline or self._is_urgent(),
+            "before_sleep": warn,
+            "reraise": True,
+        }
+        if inspect.iscoroutinefunction(self._target):
+            return tenacity.AsyncRetrying(asyncio.sleep, **policy)(self._target, *args, **kwargs)
+        return tenacity.Retrying(**policy)(self._target, *args, **kwargs)
 
 
-def async_retrying(seconds: float, clock: Clock = time, is_urgent: Callable[[], bool] = bool) -> tenacity.AsyncRetrying:
-    return tenacity.AsyncRetrying(asyncio.sleep, **_policy(seconds, clock, is_urgent))
+def retrying(
+    target: _T, seconds: float, now: Callable[[], float] = time.monotonic, is_urgent: Callable[[], bool] = _never
+) -> _T:
+    """The same function or object, but each call is made again after a `BlobStoreError`, for up to `seconds`."""
+    return cast(_T, _Retrying(target, seconds, now, is_urgent))

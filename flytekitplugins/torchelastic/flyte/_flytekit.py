@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from flytekit.types.directory import FlyteDirectory
 from flytekit.types.file import FlyteFile
 from fsspec.utils import get_protocol
 
-from ..core.retry import async_retrying, remote_call
+from ..core.retry import remote_call, retrying
 
 
 class FixedConfig:
@@ -63,27 +64,22 @@ def upload_metadata(file_access: FileAccessProvider) -> dict | None:
 
 @dataclass
 class _Transfer:
-    """An object, not a closure, since a lazy input takes its provider along to the workers."""
+    """One of the provider's own methods, with a `BlobStoreError` for an outage."""
 
     files: FileAccessProvider
     method: str
-    seconds: float
 
-    async def __call__(self, from_path: str, to_path: str, *args: Any, **kwargs: Any) -> Any:
+    async def run(self, from_path: str, to_path: str, *args: Any, **kwargs: Any) -> Any:
         operation, uri = ("download", from_path) if self.method == "get" else ("upload", to_path)
-        transfer = functools.partial(getattr(type(self.files), self.method), self.files, from_path, to_path)
-        if not self.files.is_remote(uri) or get_protocol(uri) in ("http", "https", "ftp"):
-            return await transfer(*args, **kwargs)
-        async for attempt in async_retrying(self.seconds):
-            with attempt, remote_call(operation, uri):
-                return await transfer(*args, **kwargs)
-        return None
+        is_blob_store = self.files.is_remote(uri) and get_protocol(uri) not in ("http", "https", "ftp")
+        with remote_call(operation, uri) if is_blob_store else contextlib.nullcontext():
+            return await getattr(type(self.files), self.method)(self.files, from_path, to_path, *args, **kwargs)
 
 
 def wait_out_outages(files: FileAccessProvider, seconds: float) -> None:
     """For flytekit's own transfers of inputs, outputs, files and folders."""
     for method in ("get", "_put"):
-        setattr(files, method, _Transfer(files, method, seconds))
+        setattr(files, method, retrying(_Transfer(files, method).run, seconds))
 
 
 def write_deck(name: str, params: Any) -> None:

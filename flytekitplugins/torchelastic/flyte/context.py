@@ -23,6 +23,7 @@ from ..checkpoint.legacy.index import Index
 from ..checkpoint.legacy.store import CheckpointStore
 from ..core.blobs import Blobs
 from ..core.once import once
+from ..core.retry import retrying
 from . import _flytekit
 
 
@@ -91,7 +92,7 @@ class TaskContext:
         sandbox = round_folder / f"rank-{rank}"
         files = FileAccessProvider(sandbox, self.upload_prefix, self.data_config, self.upload_metadata)
         _flytekit.wait_out_outages(files, self.blob_patience)
-        checkpoints = CheckpointStore(Blobs(files, self.blob_patience), self.checkpoint_prefix)
+        checkpoints = CheckpointStore(retrying(Blobs(files), self.blob_patience), self.checkpoint_prefix)
         params = ExecutionParameters(
             execution_date=self.execution_date,
             tmp_dir=self.working_directory,
