@@ -5,7 +5,7 @@ import asyncio
 from flytekitplugins.torchelastic.checkpoint.catalog import CONTENTS, CatalogEntry, Contents
 from flytekitplugins.torchelastic.core.concurrency import Changes
 from flytekitplugins.torchelastic.core.protocol import Copied, Settled
-from flytekitplugins.torchelastic.core.records import RankSave
+from flytekitplugins.torchelastic.core.records import RankSave, save_id
 from flytekitplugins.torchelastic.core.retry import retrying
 
 CHECKPOINTS = "bucket/checkpoints"
@@ -76,7 +76,7 @@ class Uploads:
         if self._settled == self._count < self._wanted:
             self._count += 1
             saves = [RankSave(rank, self._count, manifest=f"rank{rank}") for rank in self._ranks]
-            size = len(f"{self._round_id}-{self._count}")
+            size = len(save_id(self._round_id, self._count))
             self._news.append(
                 Copied(self._count, saves, dict.fromkeys(["equal", *(each.manifest for each in saves)], size))
             )
@@ -90,7 +90,7 @@ class Uploads:
         await self._changes.until(lambda: self._news)
 
     async def upload(self, order):
-        process, content = asyncio.get_running_loop(), f"{self._round_id}-{order.number}".encode()
+        process, content = asyncio.get_running_loop(), save_id(self._round_id, order.number).encode()
         await asyncio.sleep(self._audit.chance.choice([0.1, 0.1, 2]))
         bucket = retrying(self._audit.bucket, 150, process.monotonic)
         await asyncio.gather(*(bucket.create(f"{order.uri}/{name}", content) for name in order.files))

@@ -14,7 +14,7 @@ from ..core import text
 from ..core.blobs import Blobs
 from ..core.concurrency import readable
 from ..core.protocol import Copied, Message, NoMoreSaves, Settled, StartRound, Upload
-from ..core.records import RankSave
+from ..core.records import RankSave, save_id
 from ..core.retry import retrying
 from ..worker.assignment import Assignment, replace_file
 
@@ -53,7 +53,7 @@ class Uploader:
             for file in files.values():
                 file.unlink()
             self._copies.drop_spare()
-            return [Copied(self._count, saves, self._copies.files(f"{self._round_id}-{self._count}"))]
+            return [Copied(self._count, saves, self._copies.files(save_id(self._round_id, self._count)))]
         if not self._is_closed and (gone := set(missing) & set(returned)):
             self._is_closed = True
             reason = f"{text.ranks(gone)} returned without saving it. Every rank must call save_checkpoint"
@@ -61,7 +61,7 @@ class Uploader:
         return []
 
     async def upload(self, order: Upload) -> None:
-        checkpoint, names = f"{self._round_id}-{order.number}", iter(order.files)
+        checkpoint, names = save_id(self._round_id, order.number), iter(order.files)
 
         async def put(name: str) -> None:
             file, loop = self._copies.find(checkpoint, name), asyncio.get_running_loop()

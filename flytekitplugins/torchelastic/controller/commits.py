@@ -10,7 +10,7 @@ from ..core import text
 from ..core.concurrency import Changes, Clock
 from ..core.log import log
 from ..core.protocol import Copied, Message, NoMoreSaves, RoundEnded, Settled, Upload, Uploaded
-from ..core.records import RankSave, StoredCheckpoint
+from ..core.records import RankSave, StoredCheckpoint, save_id
 
 
 class _Misuse(Exception):
@@ -106,7 +106,7 @@ class Commits:
             self._changes.notify()
 
     async def _settle(self, copies: dict[int, Copied]) -> None:
-        since, name = self._clock.monotonic(), f"{self._round_id}-{self._number}"
+        since, name = self._clock.monotonic(), save_id(self._round_id, self._number)
         saves = sorted((save for each in copies.values() for save in each.saves), key=lambda save: save.rank)
         files = {name: size for each in copies.values() for name, size in each.files.items()}
         step, uri = saves[0].step, self._catalog.address(saves[0].step, name)

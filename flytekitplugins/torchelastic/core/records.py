@@ -165,6 +165,11 @@ class RankSave(Record):
     error: str = ""
 
 
+def save_id(round_id: str, number: int) -> str:
+    """Names the round's save of this number: its copy on each node, and the checkpoint that it becomes."""
+    return f"{round_id}-{number}"
+
+
 @dataclass(frozen=True)
 class StoredCheckpoint(Record):
     """A checkpoint that is whole in the blob store."""

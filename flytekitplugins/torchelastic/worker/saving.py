@@ -18,7 +18,7 @@ from ..core import text
 from ..core.blobs import Blobs
 from ..core.log import log, say_once
 from ..core.protocol import NoMoreSaves, Settled
-from ..core.records import RankSave
+from ..core.records import RankSave, save_id
 from ..errors import RetryableError
 from .assignment import Assignment
 
@@ -101,7 +101,7 @@ class Saver:
         return save
 
     def _copy(self, state: Any, save: _Save) -> str:
-        checkpoint = f"{self._assignment.round_id}-{save.number}"
+        checkpoint = save_id(self._assignment.round_id, save.number)
         if state is None:
             return ""
         if isinstance(state, Mapping):
