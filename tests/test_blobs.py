@@ -15,6 +15,7 @@ from flytekitplugins.torchelastic import RetryableError
 from flytekitplugins.torchelastic.checkpoint.legacy.manager import CheckpointManager
 from flytekitplugins.torchelastic.controller.job_log import JobLog, Owner
 from flytekitplugins.torchelastic.core.blobs import Blobs, ThreadedBlobs
+from flytekitplugins.torchelastic.core.log import say_once
 from flytekitplugins.torchelastic.core.records import History
 from flytekitplugins.torchelastic.core.retry import remote_call, retrying
 from tests.harness.flyte import Attempt, wait_until
@@ -33,29 +34,39 @@ def store(request, tmp_path):
     return FileAccessProvider(tmp_path, str(tmp_path)), str(tmp_path / "store")
 
 
-def test_of_eight_pods_that_take_over_at_once_one_wins_and_all_know_which(store):
+@pytest.fixture(params=["conditional writes", "refused", "ignored"])
+def is_atomic(request, mocker):
+    write = Blobs.write
+
+    def plain_only(self, uri, data, mode="overwrite"):
+        if mode == "create" and request.param == "refused":
+            raise OSError(errno.ENOSYS, "A header you provided implies functionality that is not implemented")
+        write(self, uri, data)
+
+    if request.param != "conditional writes":
+        mocker.patch.object(Blobs, "write", plain_only)
+    return request.param == "conditional writes"
+
+
+def test_of_eight_pods_that_take_over_at_once_one_wins_and_all_know_which(store, is_atomic, capfd):
     files, prefix = store
+    say_once.cache_clear()
 
     async def race():
-        pods = [JobLog(ThreadedBlobs(Blobs(files)), prefix) for _ in range(8)]
+        pods = [JobLog(ThreadedBlobs(Blobs(files)), prefix, f"pod{number}") for number in range(8)]
         takeovers = (pod.take_over(Owner("node", str(number)), History()) for number, pod in enumerate(pods))
         return await asyncio.gather(*takeovers), {pod.state.owner.id for pod in pods}
 
     with ThreadPoolExecutor(1) as thread:
         won, owners = thread.submit(asyncio.run, race()).result()
     assert sum(won) == 1 and owners == {str(won.index(True))}
+    assert capfd.readouterr().err.count("has no conditional writes") == (0 if is_atomic else 1)
+    assert Blobs(files).is_atomic(f"{prefix}/another") == is_atomic
 
 
-def test_a_store_that_knows_no_conditional_write_gets_a_plain_one(store, mocker):
-    blobs, write = Blobs(store[0]), Blobs.write
-
-    def plain_only(self, uri, data, mode="overwrite"):
-        if mode == "create":
-            raise OSError(errno.ENOSYS, "A header you provided implies functionality that is not implemented")
-        write(self, uri, data)
-
-    mocker.patch.object(Blobs, "write", plain_only)
-    assert [blobs.create(f"{store[1]}/a", data) for data in (b"1", b"2")] == [None, b"1"]
+@pytest.mark.parametrize("is_atomic", ["refused"], indirect=True)
+def test_a_store_that_knows_no_conditional_write_gets_a_plain_one(store, is_atomic):
+    assert [Blobs(store[0]).create(f"{store[1]}/a", data) for data in (b"1", b"2")] == [None, b"1"]
 
 
 def test_a_task_that_never_saves_needs_no_permission_to_delete(store, mocker):

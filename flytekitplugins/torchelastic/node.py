@@ -57,7 +57,7 @@ class Node:
     def __post_init__(self) -> None:
         self._name = self.agents[0].node.name
         self._blobs = self._retrying(self.blobs)
-        self.job_log = JobLog(self._blobs if self.settings.endpoint else None, self.output_prefix)
+        self.job_log = JobLog(self._blobs if self.settings.endpoint else None, self.output_prefix, self.agents[0].id)
         self.agents[0].has_run = self.restarts > 0
         self._is_broken = self.agents[0].failure is not None
         self._tenures = 0

@@ -51,6 +51,10 @@ class Bucket:
 
         return await self._request(create)
 
+    async def is_atomic(self, uri):
+        await self.create(uri, b".")
+        return await self.create(uri, b".") is not None
+
     async def names(self, folder):
         def names():
             inside = (uri[len(folder) + 1 :] for uri in self.objects if uri.startswith(f"{folder}/"))

@@ -45,8 +45,8 @@ class CatalogEntry(Record):
     format: int = FORMAT
 
 
-def _log_of(blobs: AsyncBlobs, prefix: str) -> NumberedLog[CatalogEntry]:
-    return NumberedLog(blobs, f"{prefix.rstrip('/')}/_elastic/catalog", CatalogEntry())
+def _log_of(blobs: AsyncBlobs, prefix: str, writer: str = "") -> NumberedLog[CatalogEntry]:
+    return NumberedLog(blobs, f"{prefix.rstrip('/')}/_elastic/catalog", CatalogEntry(), writer)
 
 
 async def read(blobs: AsyncBlobs, prefix: str) -> list[StoredCheckpoint] | None:
@@ -81,7 +81,7 @@ def kept(checkpoints: Sequence[StoredCheckpoint], count: int, base: StoredCheckp
 class Catalog:
     def __init__(self, blobs: AsyncBlobs, prefix: str, writer: str, keep: int, lease: float) -> None:
         self._blobs, self._prefix, self._writer, self._keep, self._lease = blobs, prefix, writer, keep, lease
-        self._log, self._folder = _log_of(blobs, prefix), f"{prefix.rstrip('/')}/_elastic/checkpoints"
+        self._log, self._folder = _log_of(blobs, prefix, writer), f"{prefix.rstrip('/')}/_elastic/checkpoints"
         self._base: StoredCheckpoint | None = None
         self._is_claimed, self._has_saves = False, False
         self.checkpoints: list[StoredCheckpoint] = []
@@ -108,7 +108,7 @@ class Catalog:
     async def _claim(self, confirm: Callable[[], Awaitable]) -> None:
         # The entry is read before the confirmation, so a controller that is replaced meanwhile loses the race.
         while not self._is_claimed:
-            entry = await self._log.refresh()
+            entry, _ = await asyncio.gather(self._log.refresh(), self._log.probe())
             if self._log.version:
                 self.checkpoints, self._has_saves = entry.checkpoints, True
             await confirm()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,9 +9,6 @@ from typing import Any
 from ..core.blobs import AsyncBlobs
 from ..core.numbered_log import NumberedLog
 from ..core.records import History, Record
-
-# Long enough for another pod's entry, written at the same moment, to land.
-_SETTLE = 1.5
 
 
 class Superseded(Exception):
@@ -43,9 +39,9 @@ class JobState(Record):
 class JobLog(NumberedLog[JobState]):
     """With no blob store, it is the state of a job in one process, which has nothing to outlive."""
 
-    def __init__(self, blobs: AsyncBlobs | None = None, output_prefix: str = "") -> None:
+    def __init__(self, blobs: AsyncBlobs | None, output_prefix: str, writer: str) -> None:
         self._prefix = output_prefix.rstrip("/")
-        super().__init__(blobs, f"{self._prefix}/_elastic/log", JobState())
+        super().__init__(blobs, f"{self._prefix}/_elastic/log", JobState(), writer)
 
     def _result_file(self, owner: Owner, name: str) -> str:
         return f"{self._prefix}/_elastic/results/{owner.id}/{name}"
@@ -58,18 +54,7 @@ class JobLog(NumberedLog[JobState]):
 
     async def take_over(self, owner: Owner, history: History) -> bool:
         """Fails if the state has changed since it was read."""
-        version = self.version + 1
-        if not self._blobs:
-            return await self._append(owner=owner, history=history)
-        # A store that lets an object be created twice cannot decide a race. There the last writer wins.
-        probe = f"{self._prefix}/_elastic/probe"
-        self._is_atomic = bool(await self._blobs.create(probe, b".") or await self._blobs.create(probe, b"."))
-        if self.version >= version or not await self._append(owner=owner, history=history):
-            return False
-        if not self._is_atomic:
-            await asyncio.sleep(_SETTLE)
-            self.state = JobState.from_json(await self._blobs.read(self._entry(version)) or b"")
-        return self.state.owner == owner
+        return await self._append(owner=owner, history=history)
 
     async def amend(self, by: Owner, **changes: Any) -> None:
         while self.state.owner == by:

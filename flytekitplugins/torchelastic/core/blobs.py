@@ -76,6 +76,16 @@ class Blobs:
             self.write(uri, data)
         return None
 
+    def is_atomic(self, uri: str) -> bool:
+        """Whether the store refuses to create this object twice. A doubt counts as no, which is always safe."""
+        self.create(uri, b".")
+        try:
+            self.write(uri, b".", "create")
+        except Exception as error:
+            # s3fs knows a failed precondition for what it is only in the words of AWS.
+            return isinstance(error, FileExistsError) or getattr(error, "errno", None) == errno.EINVAL
+        return False
+
     def names(self, folder: str) -> list[str]:
         """What is directly in a folder, less our own drafts."""
         try:
@@ -132,6 +142,7 @@ class Blobs:
 class AsyncBlobs(Protocol):
     async def read(self, uri: str) -> bytes | None: ...
     async def create(self, uri: str, data: bytes) -> bytes | None: ...
+    async def is_atomic(self, uri: str) -> bool: ...
     async def names(self, folder: str) -> list[str]: ...
     async def sizes(self, folder: str) -> dict[str, int]: ...
     async def remove(self, folder: str) -> None: ...
@@ -146,6 +157,9 @@ class ThreadedBlobs:
 
     async def create(self, uri: str, data: bytes) -> bytes | None:
         return await asyncio.to_thread(self._blobs.create, uri, data)
+
+    async def is_atomic(self, uri: str) -> bool:
+        return await asyncio.to_thread(self._blobs.is_atomic, uri)
 
     async def names(self, folder: str) -> list[str]:
         return await asyncio.to_thread(self._blobs.names, folder)
