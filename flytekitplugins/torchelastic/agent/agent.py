@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import math
 from collections.abc import Sequence
-from enum import Enum
 from typing import Protocol, cast
 
 from ..core.concurrency import Changes, Clock, Shutdown, first
@@ -16,6 +15,7 @@ from ..core.protocol import (
     Copied,
     Counted,
     DumpStacks,
+    Ending,
     Heartbeat,
     Hello,
     Message,
@@ -33,10 +33,9 @@ from ..core.protocol import (
     Uploaded,
 )
 from ..core.records import Activity, Failure, Kind, Loss, NodeInfo, Report, StackDump
-from ..core.settings import Settings
+from ..core.settings import REMINDER_INTERVAL, Settings
 from ..core.text import redact
 
-REMINDER_INTERVAL = 30.0
 _FIRST_REMINDER = 10.0
 # How long the ranks get to fail on their own, so that the cause is not mistaken for a rank that we stopped.
 _SETTLE = {StopReason.PEER: 5.0, StopReason.TIMEOUT: 1.0}
@@ -89,13 +88,6 @@ class Launcher(Protocol):
         """Returns when workers could start at once, or with the reason why they never will."""
 
     async def start(self, round_: StartRound, store_host: str) -> WorkerGroup: ...
-
-
-class Ending(Enum):
-    CLOSED = "it closed the connection"
-    REFUSED = "it has another node of this name"
-    SILENT = "it was silent for longer than the lease"
-    LEFT = "this node is leaving"
 
 
 class Agent:

@@ -136,7 +136,7 @@ class Tick:
 
 
 class ShutdownRequested:
-    """The controller's own pod is being taken away."""
+    """This process's own pod is being taken away."""
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,40 @@ async def first(*awaitables: Awaitable) -> Any:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
+class Slots:
+    """Named tasks, of which each ends in one value. None of them outlives the `async with`."""
+
+    def __init__(self, *names: str) -> None:
+        self._names = names
+        self._tasks: dict[str, asyncio.Future] = {}
+        self._unfinished: dict[asyncio.Future, None] = {}
+
+    async def __aenter__(self) -> Slots:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for task in self._unfinished:
+            task.cancel()
+        await asyncio.gather(*self._unfinished, return_exceptions=True)
+
+    def start(self, name: str, awaitable: Awaitable) -> None:
+        """It replaces the task of that name."""
+        self.cancel(name)
+        task = self._tasks[name] = asyncio.ensure_future(awaitable)
+        self._unfinished[task] = None
+        task.add_done_callback(self._unfinished.pop)
+
+    def cancel(self, name: str) -> None:
+        if name in self._tasks:
+            self._tasks.pop(name).cancel()
+
+    async def next(self) -> Any:
+        """The value of a task that has ended. Of several, the one that was named first."""
+        await asyncio.wait(self._tasks.values(), return_when=asyncio.FIRST_COMPLETED)
+        name = next(name for name in self._names if name in self._tasks and self._tasks[name].done())
+        return self._tasks.pop(name).result()
+
+
 async def readable(fd: int, timeout: float | None) -> None:
     loop, woken = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(fd, woken.set)

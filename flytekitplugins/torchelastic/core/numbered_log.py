@@ -21,7 +21,7 @@ _LONGEST_PAUSE = 8.0
 
 
 class NumberedLog(Generic[_R]):
-    """With no blob store, it is a state in this process alone. `writer` tells a process that appends from all others."""
+    """With no blob store, it is a state in this process alone. Each process that appends is another `writer`."""
 
     def __init__(self, blobs: AsyncBlobs | None, folder: str, empty: _R, writer: str = "") -> None:
         self._blobs = blobs

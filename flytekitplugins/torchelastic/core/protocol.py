@@ -24,6 +24,15 @@ class StopReason(str, Enum):
     """A node leaves or comes, so the workers get the grace period to save."""
 
 
+class Ending(Enum):
+    """Why an agent's connection to the controller has ended."""
+
+    CLOSED = "it closed the connection"
+    REFUSED = "it has another node of this name"
+    SILENT = "it was silent for longer than the lease"
+    LEFT = "this node is leaving"
+
+
 class Message(Record):
     def encode(self) -> bytes:
         return json.dumps([type(self).__name__, self.to_dict()]).encode() + b"\n"

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+REMINDER_INTERVAL = 30.0
+"""How often the log says what a node is waiting for."""
+
 
 def replaces_pods(min_nodes: int, max_nodes: int, budget: int) -> bool:
     return budget > 0 or min_nodes < max_nodes

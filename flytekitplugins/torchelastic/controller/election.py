@@ -1,0 +1,274 @@
+"""Whether a node leads or follows: a pure function of its state, an event and the time. node.py carries it out.
+
+A node does two things at once. It has one request under way (`Look`, `Challenge`, `AwaitSilence` or `TakeOver`), and
+one link to the owner (`Dial` or `Serve`). Each ends in an event, and a new one replaces the last of its kind.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from logging import ERROR, INFO, WARNING
+
+from ..core.protocol import Ending
+from ..core.records import Loss
+from ..core.settings import REMINDER_INTERVAL, Settings
+from . import failure_policy
+from .job_log import JobState, Owner
+from .state import Log, ShutdownRequested
+
+_SLOWEST_POLL = 2.0
+# A pod that still cannot reach an owner who answers its challenges asks only after so many leases.
+_RARE_CHALLENGES = 4
+
+
+class Phase(Enum):
+    LOOKING = "looking"
+    """It needs the job state, to know what to do."""
+    DIALLING = "dialling"
+    CONNECTED = "connected"
+    LEADING = "leading"
+
+
+@dataclass(frozen=True)
+class State:
+    settings: Settings
+    name: str
+    restarts: int = 0
+    """Of this pod's container."""
+    is_broken: bool = False
+    """Whether this pod could not load the task."""
+    phase: Phase = Phase.LOOKING
+    job: JobState = field(default_factory=JobState)
+    version: int = 0
+    unchanged_for: float = 0.0
+    """For how long this process has seen that version stand."""
+    has_led: bool = False
+    is_leaving: bool = False
+    link_ended: Disconnected | PortClosed | None = None
+    """How the link to `job.owner` has just ended."""
+    dialling_since: float = 0.0
+    polls: int = 0
+    reminders: int = 0
+    has_challenged: bool = False
+    """During the present silence of a connected owner."""
+
+
+@dataclass(frozen=True)
+class Looked:
+    """The end of `Look` or `Challenge`."""
+
+    job: JobState
+    version: int
+    paused: float = 0.0
+    """The pause that was asked for, which a frozen process does not lengthen."""
+    took: float = 0.0
+    silent_for: float = 0.0
+    """How long a connected owner has not answered."""
+
+
+@dataclass(frozen=True)
+class StoreFailed:
+    error: Exception
+
+
+@dataclass(frozen=True)
+class FellSilent:
+    pass
+
+
+@dataclass(frozen=True)
+class Connected:
+    pass
+
+
+@dataclass(frozen=True)
+class PortClosed:
+    """The owner's port refuses, where it was open."""
+
+
+@dataclass(frozen=True)
+class Disconnected:
+    ending: Ending
+
+
+@dataclass(frozen=True)
+class TenureEnded:
+    was_won: bool
+
+
+@dataclass(frozen=True)
+class Look:
+    after: float = 0.0
+
+
+@dataclass(frozen=True)
+class Challenge:
+    pass
+
+
+@dataclass(frozen=True)
+class AwaitSilence:
+    seconds: float
+
+
+@dataclass(frozen=True)
+class TakeOver:
+    loss: Loss
+    """What became of the last owner."""
+
+
+@dataclass(frozen=True)
+class Dial:
+    owner: Owner
+
+
+@dataclass(frozen=True)
+class Serve:
+    owner: Owner
+
+
+@dataclass(frozen=True)
+class HangUp:
+    pass
+
+
+@dataclass(frozen=True)
+class Publish:
+    """The job has its result."""
+
+
+@dataclass(frozen=True)
+class Leave:
+    pass
+
+
+@dataclass(frozen=True)
+class Fail:
+    error: Exception
+
+
+Event = Looked | StoreFailed | FellSilent | Connected | PortClosed | Disconnected | TenureEnded | ShutdownRequested
+Action = Look | Challenge | AwaitSilence | TakeOver | Dial | Serve | HangUp | Publish | Leave | Fail | Log
+Step = tuple[State, list[Action]]
+
+
+def step(state: State, event: Event, now: float) -> Step:
+    match event:
+        case Looked() if state.phase is Phase.CONNECTED:
+            return _watch_connected(state, event)
+        case Looked() if state.phase is Phase.DIALLING and _is_same_contest(state, event.job):
+            return _watch_unreachable(_count(state, event), event, now)
+        case Looked():
+            return _choose(state, event, now)
+        case StoreFailed() if state.phase is Phase.CONNECTED:
+            # Training needs no blob store.
+            return replace(state, unchanged_for=0), [_await_silence(state)]
+        case StoreFailed(error):
+            return state, [Fail(error)]
+        case FellSilent():
+            return replace(state, unchanged_for=0, has_challenged=False), [Look()]
+        case Connected():
+            assert state.job.owner
+            connected = replace(state, phase=Phase.CONNECTED, unchanged_for=0)
+            return connected, [Serve(state.job.owner), _await_silence(state)]
+        case PortClosed() | Disconnected():
+            return replace(state, phase=Phase.LOOKING, link_ended=event), [Look()]
+        case TenureEnded(was_won):
+            return replace(state, phase=Phase.LOOKING, has_led=state.has_led or was_won), [Look()]
+        case ShutdownRequested() if state.phase in (Phase.LOOKING, Phase.DIALLING):
+            return replace(state, phase=Phase.LOOKING, is_leaving=True), [HangUp(), Look()]
+        case _:
+            # The agent or the controller winds up first.
+            return replace(state, is_leaving=True), []
+
+
+def _is_same_contest(state: State, job: JobState) -> bool:
+    return job.owner == state.job.owner and job.result is None
+
+
+def _await_silence(state: State) -> AwaitSilence:
+    return AwaitSilence(state.settings.lease / 3)
+
+
+def _count(state: State, looked: Looked) -> State:
+    """While the blob store is down, or this process is frozen, the owner's silence proves nothing."""
+    is_prompt = looked.took < state.settings.lease / 3
+    is_unchanged = is_prompt and looked.version == state.version
+    unchanged_for = state.unchanged_for + looked.paused if is_unchanged else 0
+    return replace(state, job=looked.job, version=looked.version, unchanged_for=unchanged_for)
+
+
+def _choose(state: State, looked: Looked, now: float) -> Step:
+    """What a node does that has no link to the owner."""
+    link_ended = state.link_ended if _is_same_contest(state, looked.job) else None
+    state = replace(_count(state, looked), link_ended=None)
+    actions: list[Action] = [HangUp()] if state.phase is Phase.DIALLING else []
+    owner = state.job.owner
+    ending = link_ended.ending if isinstance(link_ended, Disconnected) else None
+    if owner and ending and ending is not Ending.LEFT:
+        message = f"Lost the controller on {owner.node}: {ending.value}. This node's workers are stopped."
+        actions.append(Log(WARNING, message))
+
+    if state.job.result is not None:
+        return state, [*actions, Publish()]
+    if state.is_leaving:
+        return state, [*actions, Leave()]
+    if state.is_broken and failure_policy.tries_again(state.job.history, state.restarts, state.settings):
+        message = "This pod could not load the task, though others have. It exits, to try again."
+        return state, [*actions, Log(ERROR, message), Leave()]
+    if owner is None or _is_own_place(state, owner) or isinstance(link_ended, PortClosed):
+        return replace(state, phase=Phase.LEADING), [*actions, TakeOver(Loss.DIED)]
+    if ending is Ending.REFUSED:
+        return state, [*actions, Look(after=state.settings.lease)]
+    unchanged_for = _credit_for_silence(state) if ending is Ending.SILENT else 0
+    state = replace(state, phase=Phase.DIALLING, unchanged_for=unchanged_for, dialling_since=now, polls=1, reminders=0)
+    return state, [*actions, Dial(owner), Look(_pause(state))]
+
+
+def _is_own_place(state: State, owner: Owner) -> bool:
+    """It is kept for this node, or an earlier container had it. But once this one has led, that is its replacement."""
+    return owner.node == state.name and not (owner.id and state.has_led)
+
+
+def _credit_for_silence(state: State) -> float:
+    """The owner looks for a challenge three times in a lease, so one that has stood for half a lease was missed."""
+    is_too_new = state.job.challenged and state.unchanged_for < state.settings.lease / 2
+    return 0 if is_too_new else state.settings.lease
+
+
+def _pause(state: State) -> float:
+    return min(0.05 * state.polls**2, _SLOWEST_POLL, state.settings.lease / 3)
+
+
+def _challenge_or_look(state: State, is_due: bool, pause: float) -> Step:
+    if is_due and not state.job.challenged:
+        return replace(state, has_challenged=True), [Challenge()]
+    return state, [Look(pause)]
+
+
+def _watch_connected(state: State, looked: Looked) -> Step:
+    """A challenge while the lease of a silent owner runs spares a second lease."""
+    if looked.silent_for < state.settings.lease / 3 or not _is_same_contest(state, looked.job):
+        return replace(state, unchanged_for=0), [_await_silence(state)]
+    return _challenge_or_look(_count(state, looked), not state.has_challenged, state.settings.heartbeat_interval)
+
+
+def _watch_unreachable(state: State, looked: Looked, now: float) -> Step:
+    owner = state.job.owner
+    assert owner
+    lease = state.settings.lease
+    has_expired = state.job.challenged and state.unchanged_for >= lease
+    # A successor takes its place at once, if it is still there.
+    is_unclaimed = not owner.id and state.unchanged_for >= lease / 3
+    if has_expired or is_unclaimed:
+        return replace(state, phase=Phase.LEADING), [HangUp(), TakeOver(Loss.SILENT)]
+
+    waited = now - looked.took - state.dialling_since
+    patience = lease / 3 if waited < lease else _RARE_CHALLENGES * lease
+    state = replace(state, polls=state.polls + 1)
+    state, actions = _challenge_or_look(state, state.unchanged_for >= patience, _pause(state))
+    if waited < (state.reminders + 1) * REMINDER_INTERVAL:
+        return state, actions
+    reminder = Log(INFO, f"Waiting for the controller on {owner.node}, at {owner.hosts[:1]} port {owner.port}.")
+    return replace(state, reminders=state.reminders + 1), [*actions, reminder]
