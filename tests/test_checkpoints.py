@@ -112,12 +112,12 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(saving, capfd):
 def test_a_folder_that_a_nodes_ranks_share_is_whole_and_may_be_deleted_at_once(saving, passed):
     body = f"""
         import shutil
-        neighbour = f"{{rank - 1}}.arrived.1"
+        from tests.harness.worker import await_folder_save
         (shared := Path(current_context().working_directory, "out")).mkdir(exist_ok=True)
         with open(shared / f"rank{{rank}}", "w", buffering=1) as file:
             print("half", file=file)
-            while rank % 2 and not Path(os.environ["TORCHELASTIC_ERROR_FILE"]).with_name(neighbour).exists():
-                time.sleep(0.01)
+            if rank % 2:
+                await_folder_save(rank - 1)
             print("whole", file=file)
         saved = save_checkpoint({passed}, 1)
         if rank % 2 == 0:

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from flytekitplugins.torchelastic import RetryableError, WorkerError
-from flytekitplugins.torchelastic.agent import worker_group
+from flytekitplugins.torchelastic.agent import worker_process
 from flytekitplugins.torchelastic.core.settings import Settings
 from tests.harness.flyte import wait_until
 
@@ -68,8 +68,8 @@ def test_a_signal_to_a_ranks_own_child_is_not_the_ranks(elastic):
 
 
 def test_a_worker_that_has_to_be_killed_after_its_return_fails_the_task_and_says_why(elastic, monkeypatch, capfd):
-    monkeypatch.setattr(worker_group, "EXIT_PATIENCE", 0.5)
-    monkeypatch.setattr(worker_group, "_EXIT_REMINDER", 0.1)
+    monkeypatch.setattr(worker_process, "EXIT_PATIENCE", 0.5)
+    monkeypatch.setattr(worker_process, "_EXIT_REMINDER", 0.1)
     body = "import multiprocessing\nmultiprocessing.get_context('fork').Process(target=signal.pause).start()\nreturn 4"
     with pytest.raises(WorkerError, match=r"returned 0.5 s ago, and still waits for a thread, a child process"):
         elastic(body)()

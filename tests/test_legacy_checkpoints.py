@@ -44,12 +44,10 @@ class Attempts:
         return self.next_round(ranks)
 
     def next_round(self, ranks=1):
-        round_id, shared = self.manager.begin_round(self.manager.next_index(ranks, self.earlier)).round, self.folder()
+        index, shared = self.manager.begin_round(self.manager.next_index(ranks, self.earlier)), self.folder()
         self.manager._sweeper.submit(int).result()
-        handles = [
-            ElasticCheckpoint(CheckpointStore(self.blobs, self.prefix()), round_id, rank, shared)
-            for rank in range(ranks)
-        ]
+        store = CheckpointStore(self.blobs, self.prefix())
+        handles = [ElasticCheckpoint(store, lambda: index, rank, shared) for rank in range(ranks)]
         return handles if ranks > 1 else handles[0]
 
     def folder(self, **files):

@@ -3,7 +3,6 @@ import re
 import subprocess
 import sys
 import tracemalloc
-from types import SimpleNamespace
 
 import pytest
 
@@ -69,11 +68,13 @@ def test_a_breakpoint_in_a_hidden_rank_shows_its_prompt_before_it_gets_an_answer
 @pytest.mark.parametrize(
     ("shown", "block"), [("all", b"x" * 2**16), ([], (b"x" * 63 + b"\n") * 2**10)], ids=["shown", "hidden"]
 )
-def test_much_output_costs_no_memory(tmp_path, mocker, shown, block):
+def test_much_output_costs_no_memory(mocker, shown, block):
     mocker.patch("flytekitplugins.torchelastic.agent.output._terminal.write", lambda *_: None)
-    output = Output([SimpleNamespace(rank=0, file=tmp_path.joinpath)], shown)
+    output = Output(shown)
+    stdout, stderr = output.attach(0)
+    os.close(stderr)
     tracemalloc.start()
-    with open(tmp_path / "stdout", "wb") as pipe:
+    with open(stdout, "wb") as pipe:
         for _ in range(2**9):
             pipe.write(block)
     output.close()

@@ -12,7 +12,7 @@ import pytest
 
 from benchmarks import soak
 from flytekitplugins.torchelastic import Elastic, ElasticError, WorkerError
-from flytekitplugins.torchelastic.agent import fork_server
+from flytekitplugins.torchelastic.agent import forking
 from flytekitplugins.torchelastic.diagnosis import machine
 from flytekitplugins.torchelastic.flyte import run
 from tests.harness.flyte import BIN, wait_until
@@ -56,7 +56,7 @@ def test_a_killed_fork_server_is_replaced(elastic):
 def test_a_stopped_fork_server_is_replaced(elastic, mocker):
     for name in (
         "controller.step._START_PATIENCE",
-        "agent.agent._ABANDON_START_AFTER",
+        "agent.supervisor._ABANDON_START_AFTER",
         "agent.worker_group._KILL_PATIENCE",
     ):
         mocker.patch(f"flytekitplugins.torchelastic.{name}", 1)
@@ -150,7 +150,7 @@ def test_a_preload_that_fails_is_named(elastic):
 
 @pytest.mark.slow
 def test_on_macos_what_needs_linux_steps_aside(elastic, mocker, tmp_path, capfd):
-    for module in (run, fork_server):
+    for module in (run, forking):
         mocker.patch.object(
             module,
             "sys",

@@ -11,9 +11,7 @@ START = """
     signal.signal(signal.SIGTERM, lambda *_: Path(folder, "signalled").touch())
     dist.init_process_group("gloo")
     preempt = lambda: os.kill(caller, signal.SIGTERM)
-    def await_count():
-        while not list(Path(os.environ["TORCHELASTIC_ERROR_FILE"]).parent.glob(f"{rank}.calls.*")):
-            time.sleep(0.01)
+    from tests.harness.worker import await_stop_order
 """
 
 
@@ -59,7 +57,7 @@ def test_a_rank_inside_a_collective_answers_too(elastic, tmp_path):
         dist.barrier()
         if (step, rank) == (5, 3):
             preempt()
-            await_count()
+            await_stop_order()
         dist.barrier()
     """
     with pytest.raises(SystemExit, match="143"):
@@ -80,7 +78,7 @@ def test_a_stop_at_the_very_last_step_lets_the_job_finish(elastic, tmp_path, has
             time.sleep(0.01)
         preempt()
     if rank >= 2 or not {has_exited}:
-        await_count()
+        await_stop_order()
     if rank >= 2:
         assert not should_stop()
     return "finished"

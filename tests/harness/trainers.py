@@ -3,13 +3,14 @@
 import json
 import os
 import signal
-import time
 from pathlib import Path
 
 import flytekit
 import pytest
 import torch
 import torch.distributed as dist
+
+from .worker import await_stop_order
 
 
 class Faults:
@@ -38,8 +39,7 @@ class Faults:
             if kind in ("kill", "sigterm"):
                 os.kill(os.getpid(), signal.SIGKILL if kind == "kill" else signal.SIGTERM)
         # Until the test has done its part, and this rank has been asked to stop, or is killed.
-        while not list(Path(os.environ["TORCHELASTIC_ERROR_FILE"]).parent.glob(f"{self._rank}.calls.*")):
-            time.sleep(0.01)
+        await_stop_order()
 
 
 def weights(model):

@@ -4,7 +4,7 @@ import asyncio
 
 from flytekitplugins.torchelastic.checkpoint.catalog import CONTENTS, CatalogEntry, Contents
 from flytekitplugins.torchelastic.core.concurrency import Changes
-from flytekitplugins.torchelastic.core.protocol import Copied, Settled
+from flytekitplugins.torchelastic.core.protocol import Copied
 from flytekitplugins.torchelastic.core.records import RankSave, save_id
 from flytekitplugins.torchelastic.core.retry import retrying
 
@@ -82,7 +82,7 @@ class Uploads:
             )
             self._changes.notify()
 
-    def news(self, returned):
+    async def news(self):
         news, self._news = self._news, []
         return news
 
@@ -95,10 +95,10 @@ class Uploads:
         bucket = retrying(self._audit.bucket, 150, process.monotonic)
         await asyncio.gather(*(bucket.create(f"{order.uri}/{name}", content) for name in order.files))
 
+    def refuse(self, message):
+        self._is_closed = message.count < self._wanted
+
     def settle(self, message):
-        if not isinstance(message, Settled):
-            self._is_closed = message.count < self._wanted
-            return
         if not message.error:
             self._audit.confirm(message.checkpoints[-1])
         self._settled = message.number

@@ -2,9 +2,9 @@
 
 import asyncio
 
-from flytekitplugins.torchelastic.controller.state import Prepared
+from flytekitplugins.torchelastic.controller.state import OpenedIndex, Prepared
 from flytekitplugins.torchelastic.core.concurrency import Changes
-from flytekitplugins.torchelastic.core.protocol import Counted
+from flytekitplugins.torchelastic.core.protocol import Counted, FlytekitIndex, NoMoreSaves, StopAt
 from flytekitplugins.torchelastic.core.records import Activity, Failure, Kind
 
 from .checkpoints import Uploads
@@ -16,6 +16,7 @@ class Training:
     def __init__(self, timeline, chance, seconds):
         self.timeline, self.chance, self.left = timeline, chance, seconds
         self.rounds, self.always_fails, self.saves = {}, False, True
+        self.wants_index_after, self.indexes_opened = None, 0
 
     def strike(self):
         """A bug in some rank of the latest round."""
@@ -71,6 +72,7 @@ class Group:
         self.round, self.node, self.ranks, self._uploads = round_, node, ranks, uploads
         self.failures, self.returned, self.alive = [], [], True
         self._changes, self._is_stopping, self.calls = Changes(), False, 0
+        self.index = self.wanted_index_at = None
 
     running = property(lambda self: self.alive)
 
@@ -108,6 +110,20 @@ class Group:
         if not (may_save and self.round.calls_should_stop):
             self._exit_soon()
         return False
+
+    def tell(self, message):
+        match message:
+            case StopAt(call):
+                self.stop_at(call)
+            case NoMoreSaves():
+                self._uploads.refuse(message)
+            case FlytekitIndex():
+                self.index = message
+
+    async def index_wanted(self):
+        after = self.round.training.wants_index_after
+        await (asyncio.Future() if after is None else asyncio.sleep(after))
+        self.wanted_index_at = self.round.training.timeline.now
 
     async def count_calls(self):
         self.calls = self.calls or self.round.training.chance.randrange(1, 9)
@@ -164,12 +180,16 @@ class Services:
     async def earlier_attempts(self):
         return []
 
-    async def prepare(self, ranks, save):
-        await save()
-        await self._bucket.read("the checkpoint")
+    async def prepare(self, ranks):
         round_id = f"round-{len(self._training.rounds)}"
         self._training.rounds[round_id] = Round(self._training, ranks)
-        return Prepared(round_id, 1, 0)
+        return Prepared(round_id, 1)
+
+    async def open_index(self, ranks, confirm):
+        await confirm()
+        await self._bucket.read("the index")
+        self._training.indexes_opened += 1
+        return OpenedIndex(FlytekitIndex(f"index-{self._training.indexes_opened}"))
 
     async def close(self, succeeded):
         pass

@@ -8,21 +8,20 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..core.protocol import StartRound
+from ..core.protocol import Settled, StartRound
 from ..core.records import Failure, Kind, NodeInfo
 from ..core.settings import Settings
 from ..core.text import redact
 from ..diagnosis.hints import Advisor
 from ..errors import ElasticError, RetryableError
 from ..worker import serialization
-from ..worker.assignment import Assignment, Setup
-from . import processes
+from ..worker.protocol import Assignment
+from ..worker.setup import Setup
 from .fork_server import ForkServer
 from .output import Output
 from .uploader import Uploader
 from .worker_group import Workers
 
-_OUTCOME_SIZE = 2**16
 _LEFTOVER_PATIENCE = 300
 
 
@@ -39,6 +38,9 @@ class ProcessLauncher:
     monitor_interval: float
     uploads: Uploader
 
+    def __post_init__(self) -> None:
+        self._pickled_setup = serialization.dumps(self.setup)
+
     async def prepare(self) -> Failure | None:
         name = self.node.name
         if self.node.failed:
@@ -53,27 +55,54 @@ class ProcessLauncher:
 
     async def _await_leftovers(self) -> None:
         deadline = time.monotonic() + _LEFTOVER_PATIENCE
-        while stuck := processes.descendants(self.server.pid).all:
+        while stuck := (await self.server.in_thread(self.server.descendants)).all:
             if time.monotonic() > deadline:
                 raise RetryableError(f"Process {stuck[0].pid} of the last round does not die, and may hold its GPU.")
             await asyncio.sleep(0.25)
 
     async def start(self, round_: StartRound, store_host: str) -> Workers:
+        await self.uploads.retire_copies(round_.checkpoints)
+        while True:
+            await self.server.in_thread(self._empty_folder)
+            output = None if self.setup.log_ranks is None else Output(self.setup.log_ranks)
+            workers = Workers(self.server, self.node.name, self.advisor, self.uploads, output)
+            has_started = False
+            try:
+                has_started = await self._start_each(workers, round_, store_host)
+            finally:
+                if not has_started:
+                    await workers.close()
+            if has_started:
+                workers.watch(self.monitor_interval)
+                return workers
+            await self.server.ready()
+
+    def _empty_folder(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir(parents=True, exist_ok=True)
-        assignments = [self._assign(round_, store_host, local_rank) for local_rank in range(self.node.workers)]
-        for assignment in assignments:
-            serialization.dump(assignment, assignment.file("assignment"))
-            assignment.file("outcome.draft").write_bytes(bytes(_OUTCOME_SIZE))
-        self.uploads.begin_round(round_, assignments)
-        output = None if self.setup.log_ranks is None else Output(assignments, self.setup.log_ranks)
-        while (
-            pids := await self.server.start([str(assignment.file("assignment")) for assignment in assignments])
-        ) is None:
-            await self.server.ready()
-        return Workers(self.server, assignments, pids, self.node.name, self.advisor, self.monitor_interval, output)
 
-    def _assign(self, round_: StartRound, store_host: str, local_rank: int) -> Assignment:
+    async def _start_each(self, workers: Workers, round_: StartRound, store_host: str) -> bool:
+        """False if the fork server has died."""
+        ranks = range(round_.first_rank, round_.first_rank + self.node.workers)
+        self.uploads.begin_round(round_.round_id, ranks, workers.tell)
+        for local_rank, rank in enumerate(ranks):
+            assignment = Assignment(
+                setup=self._pickled_setup,
+                round_id=round_.round_id,
+                is_first_round=round_.number == 1,
+                rank=rank,
+                ranks=round_.ranks,
+                local_rank=local_rank,
+                local_ranks=self.node.workers,
+                folder=self.folder,
+            )
+            owes_result = rank == 0 and self.setup.has_outputs
+            environment = self._environment(round_, store_host, local_rank)
+            if not await workers.start(rank, owes_result, environment, [Settled(0, round_.checkpoints), assignment]):
+                return False
+        return True
+
+    def _environment(self, round_: StartRound, store_host: str, local_rank: int) -> dict[str, str]:
         rank = round_.first_rank + local_rank
         variables = {
             "RANK": rank,
@@ -93,5 +122,4 @@ class ProcessLauncher:
             "TORCHELASTIC_USE_AGENT_STORE": self.settings.shares_store,
             "TORCHELASTIC_ERROR_FILE": self.folder / f"{rank}.error.json",
         }
-        environment = {name: str(value) for name, value in variables.items()}
-        return Assignment(self.setup, rank, round_.round_id, round_.index, self.folder, environment)
+        return {name: str(value) for name, value in variables.items()}

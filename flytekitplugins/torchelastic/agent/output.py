@@ -11,9 +11,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..core import text
-from ..worker.assignment import STREAMS, Assignment
 
-_LONGEST_LINE, _TAIL, _TAIL_BYTES = 2**20, 12, 2**13
+_LONGEST_LINE = 2**20
+_TAIL = 12
+_TAIL_BYTES = 2**13
 _PROMPTS = (b"(Pdb) ", b"ipdb> ", b"(Pdb++) ", b"(Pdb+) ")
 
 
@@ -53,24 +54,27 @@ class _Rank:
 
 class _Stream:
     def __init__(self, rank: _Rank, fd: int) -> None:
-        self.rank, self._fd, self._rest, self._is_drawn = rank, fd, b"", False
+        self.rank = rank
+        self._fd = fd
+        self._rest = b""
+        self._is_drawn = False
 
     def take(self, data: bytes) -> None:
         """No data is the end."""
-        rank, joined = self.rank, self._rest + data
+        rank = self.rank
+        joined = self._rest + data
         cut = max(joined.rfind(b"\n"), joined.rfind(b"\r")) + 1
         whole, self._rest = joined[:cut], joined[cut:]
         if whole.endswith(b"\r") and self._rest and data and rank.is_shown:
             # A progress bar draws itself after a carriage return, and ends with nothing.
-            whole, self._rest = joined, b""
+            whole += self._take_rest()
         if self._rest and (not data or len(self._rest) > _LONGEST_LINE):
-            whole, self._rest = joined + b"\n", b""
+            whole += self._take_rest() + b"\n"
         if self._rest.endswith(_PROMPTS) and not rank.is_debugged:
             rank.is_debugged = True
             whole = b"".join(rank.tail) + whole
         if rank.is_debugged:
-            whole, self._rest = whole + self._rest, b""
-            _terminal.write(self._fd, self, whole)
+            _terminal.write(self._fd, self, whole + self._take_rest())
         elif not rank.is_shown:
             # torch and the worker mark a traceback's lines themselves, and the error has those.
             lines = whole[-_TAIL_BYTES:].splitlines(keepends=True)
@@ -78,8 +82,14 @@ class _Stream:
         elif whole:
             self._show(whole)
 
+    def _take_rest(self) -> bytes:
+        rest = self._rest
+        self._rest = b""
+        return rest
+
     def _show(self, whole: bytes) -> None:
-        mark, pieces = self.rank.mark, whole.splitlines(keepends=True)
+        mark = self.rank.mark
+        pieces = whole.splitlines(keepends=True)
         lines = [each if each.startswith(mark) or each == b"\r" else mark + each for each in pieces]
         if self._is_drawn and _terminal.is_at(self):
             lines[0] = pieces[0]
@@ -90,24 +100,27 @@ class _Stream:
 class Output:
     """Of a node's workers in one round."""
 
-    def __init__(self, assignments: Sequence[Assignment], shown: str | Sequence[int]) -> None:
-        self._selector, self._lock, self._ranks, self._is_closed = (
-            selectors.DefaultSelector(),
-            threading.Lock(),
-            {},
-            False,
-        )
-        for assignment in assignments:
-            is_shown = isinstance(shown, str) or assignment.rank in shown
-            rank = self._ranks[assignment.rank] = _Rank(
-                b"[rank%d]: " % assignment.rank, is_shown, collections.deque(maxlen=_TAIL)
-            )
-            for fd, name in STREAMS.items():
-                os.mkfifo(assignment.file(name))
-                pipe = os.open(assignment.file(name), os.O_RDWR | os.O_NONBLOCK)
-                self._selector.register(pipe, selectors.EVENT_READ, _Stream(rank, fd))
+    def __init__(self, shown: str | Sequence[int]) -> None:
+        self._shown = shown
+        self._selector = selectors.DefaultSelector()
+        self._lock = threading.Lock()
+        self._ranks: dict[int, _Rank] = {}
+        self._is_closed = False
         self._thread = threading.Thread(target=self._run, name="elastic-output", daemon=True)
         self._thread.start()
+
+    def attach(self, rank: int) -> list[int]:
+        """The rank's stdout and stderr. Whoever starts the worker closes them."""
+        is_shown = isinstance(self._shown, str) or rank in self._shown
+        self._ranks[rank] = _Rank(b"[rank%d]: " % rank, is_shown, collections.deque(maxlen=_TAIL))
+        writers = []
+        for fd in (1, 2):
+            reader, writer = os.pipe()
+            os.set_blocking(reader, False)
+            with self._lock:
+                self._selector.register(reader, selectors.EVENT_READ, _Stream(self._ranks[rank], fd))
+            writers.append(writer)
+        return writers
 
     def _run(self) -> None:
         while not self._is_closed:
@@ -117,8 +130,14 @@ class Output:
     def _drain(self) -> None:
         with self._lock:
             for key in list(self._selector.get_map().values()):
-                with contextlib.suppress(BlockingIOError):
-                    key.data.take(os.read(key.fd, 2**20))
+                try:
+                    data = os.read(key.fd, 2**20)
+                except BlockingIOError:
+                    continue
+                key.data.take(data)
+                if not data:
+                    self._selector.unregister(key.fd)
+                    os.close(key.fd)
 
     def last_lines(self, rank: int) -> list[str]:
         """Of a rank that is hidden."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-from collections.abc import Iterable
+import time
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 import psutil
@@ -29,9 +30,6 @@ class Descendants:
     def all(self) -> list[psutil.Process]:
         return self.programs + self.helpers + self.cleaners
 
-    def kill(self, waited: float) -> None:
-        send(self.all if waited > _CLEANER_PATIENCE else self.programs + self.helpers, signal.SIGKILL)
-
 
 def command(process: psutil.Process) -> str:
     with contextlib.suppress(psutil.Error):
@@ -46,30 +44,56 @@ def is_running(process: psutil.Process) -> bool:
     return False
 
 
-def descendants(server: int, workers: Iterable[int] = ()) -> Descendants:
-    """All below the server, less the workers themselves."""
-    found, workers = Descendants(), set(workers)
+def _tree(root: int) -> list[psutil.Process]:
+    """Parents come before their children. Those of a root that has died are found by its session."""
+    found = []
     with contextlib.suppress(psutil.Error):
-        top = psutil.Process(server)
-        commands, works_for_helper = {server: command(top)}, set[int]()
-        # Parents come before their children.
-        for process in filter(is_running, top.children(recursive=True)):
+        found = psutil.Process(root).children(recursive=True)
+    for pid in set(psutil.pids()) - {root, *(each.pid for each in found)}:
+        if session(pid) == root:
             with contextlib.suppress(psutil.Error):
-                own, parent = commands.setdefault(process.pid, command(process)), process.ppid()
-                is_helper = own == commands.get(parent) or any(sign in own for sign in _HELPERS)
-                is_helper |= parent == server and "torchelastic.worker.main" in own
-                if process.pid in workers:
-                    continue
-                if any(sign in own for sign in _CLEANERS):
-                    found.cleaners.append(process)
-                elif is_helper or parent in works_for_helper:
-                    found.helpers.append(process)
-                    # What a shell's fork starts is a program, but what a DataLoader's worker starts is not.
-                    if "python" in own or parent in workers | works_for_helper:
-                        works_for_helper.add(process.pid)
-                else:
-                    found.programs.append(process)
+                found.append(psutil.Process(pid))
+    return list(filter(is_running, found))
+
+
+def descendants(root: int, workers: Collection[int] = ()) -> Descendants:
+    """All below a process that leads its session, less the workers themselves."""
+    found = Descendants()
+    commands: dict[int, str] = {}
+    with contextlib.suppress(psutil.Error):
+        commands[root] = command(psutil.Process(root))
+    starts_helpers: set[int] = set()
+    for process in _tree(root):
+        try:
+            parent = process.ppid()
+        except psutil.Error:
+            continue
+        own = commands[process.pid] = command(process)
+        if process.pid in workers:
+            continue
+        is_fork = own == commands.get(parent) or (parent == root and "torchelastic.worker.main" in own)
+        if any(sign in own for sign in _CLEANERS):
+            found.cleaners.append(process)
+        elif is_fork or any(sign in own for sign in _HELPERS) or parent in starts_helpers:
+            found.helpers.append(process)
+            # What a shell's fork starts is a program, but what a DataLoader's worker starts is not.
+            if "python" in own or parent in workers or parent in starts_helpers:
+                starts_helpers.add(process.pid)
+        else:
+            found.programs.append(process)
     return found
+
+
+def kill_tree(root: int, patience: float) -> bool:
+    """Kills all below a process, and blocks until they have died. False if that takes longer than `patience`."""
+    since = time.monotonic()
+    while (found := descendants(root)).all:
+        waited = time.monotonic() - since
+        send(found.all if waited > _CLEANER_PATIENCE else found.programs + found.helpers, signal.SIGKILL)
+        if waited > patience:
+            return False
+        time.sleep(0.005)
+    return True
 
 
 def send(processes: Iterable[psutil.Process], number: int) -> None:
@@ -78,9 +102,9 @@ def send(processes: Iterable[psutil.Process], number: int) -> None:
             process.send_signal(number)
 
 
-def session(process: psutil.Process) -> int | None:
+def session(pid: int) -> int | None:
     with contextlib.suppress(OSError):
-        return os.getsid(process.pid)
+        return os.getsid(pid)
     return None
 
 

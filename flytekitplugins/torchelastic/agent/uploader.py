@@ -3,73 +3,103 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
-import os
-from collections.abc import Sequence
+import collections
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from ..checkpoint.copies import CheckpointCopies
 from ..core import text
 from ..core.blobs import Blobs
-from ..core.concurrency import readable
-from ..core.protocol import Copied, Message, NoMoreSaves, Settled, StartRound, Upload
-from ..core.records import RankSave, save_id
+from ..core.concurrency import Changes
+from ..core.log import log
+from ..core.protocol import Copied, Message, NoMoreSaves, Settled, Upload
+from ..core.records import RankSave, StoredCheckpoint, save_id
 from ..core.retry import retrying
-from ..worker.assignment import Assignment, replace_file
+from ..worker.protocol import SaveBegun, SaveCopied, SavesBegun
 
 _STREAMS = 3
 
 
 class Uploader:
-    def __init__(self, copies: CheckpointCopies, blobs: Blobs, patience: float, folder: Path) -> None:
-        self._copies, self._blobs, self._patience = copies, blobs, patience
+    def __init__(self, copies: CheckpointCopies, blobs: Blobs, patience: float) -> None:
+        self._copies = copies
+        self._blobs = blobs
+        self._patience = patience
         # Not the event loop's own threads, which the job state needs meanwhile.
-        self._threads = ThreadPoolExecutor(_STREAMS, "elastic-upload")
-        self._fifo: int | None = None
-        self._folder = folder
+        self._upload_threads = ThreadPoolExecutor(_STREAMS, "elastic-upload")
+        # One, so that copies are listed and removed in the order that was asked for.
+        self._copies_thread = ThreadPoolExecutor(1, "elastic-copies")
+        self._changes = Changes()
+        self.begin_round("", (), lambda _: None)
 
-    def begin_round(self, round_: StartRound, assignments: Sequence[Assignment]) -> None:
-        self._close_fifo()
-        self._round_id, self._assignments = round_.round_id, assignments
-        self._count, self._is_closed = 0, False
-        os.mkfifo(self._folder / "saves")
-        self._fifo = os.open(self._folder / "saves", os.O_RDWR | os.O_NONBLOCK)
-        self.settle(Settled(0, round_.checkpoints))
+    def begin_round(self, round_id: str, ranks: Sequence[int], tell_workers: Callable[[Message], None]) -> None:
+        self._round_id = round_id
+        self._ranks = set(ranks)
+        self._tell_workers = tell_workers
+        self._begun = dict.fromkeys(ranks, 0)
+        self._saves_folders = False
+        self._saves: dict[int, dict[int, RankSave]] = collections.defaultdict(dict)
+        """By number and rank, those that have not been announced."""
+        self._announced = 0
+        self._returned: set[int] = set()
+        self._is_closed = False
+
+    def take(self, rank: int, message: SaveBegun | SaveCopied) -> None:
+        if isinstance(message, SaveCopied):
+            self._saves[message.number][rank] = message.save
+            self._changes.notify()
+            return
+        self._begun[rank] = message.number
+        if message.is_folder:
+            self._saves_folders = True
+        if self._saves_folders:
+            self._tell_workers(SavesBegun(dict(self._begun)))
+
+    def note_return(self, rank: int) -> None:
+        self._returned.add(rank)
+        self._changes.notify()
+
+    def _missing(self) -> set[int]:
+        """The ranks that have not made the next save."""
+        return self._ranks - self._saves[self._announced + 1].keys()
+
+    def _never_saving(self) -> set[int]:
+        return set() if self._is_closed else self._missing() & self._returned
 
     async def changed(self) -> None:
-        assert self._fifo
-        await readable(self._fifo, 1)
+        await self._changes.until(lambda: not self._missing() or self._never_saving())
 
-    def news(self, returned: Sequence[int]) -> list[Message]:
-        assert self._fifo
-        with contextlib.suppress(BlockingIOError):
-            os.read(self._fifo, 2**16)
-        files = {assignment.rank: assignment.file(f"part.{self._count + 1}") for assignment in self._assignments}
-        missing = [rank for rank, file in files.items() if not file.exists()]
-        if not missing:
-            self._count += 1
-            saves = [RankSave.from_json(file.read_text()) for file in files.values()]
-            for file in files.values():
-                file.unlink()
-            self._copies.drop_spare()
-            return [Copied(self._count, saves, self._copies.files(save_id(self._round_id, self._count)))]
-        if not self._is_closed and (gone := set(missing) & set(returned)):
+    async def news(self) -> list[Message]:
+        news: list[Message] = []
+        if not self._missing():
+            number = self._announced + 1
+            loop = asyncio.get_running_loop()
+            files = await loop.run_in_executor(self._copies_thread, self._finish_copy, save_id(self._round_id, number))
+            news.append(Copied(number, list(self._saves.pop(number).values()), files))
+            self._announced = number
+        if ranks := self._never_saving():
             self._is_closed = True
-            reason = f"{text.ranks(gone)} returned without saving it. Every rank must call save_checkpoint"
-            return [NoMoreSaves(self._count, f"{reason}, with None if it has nothing to add", is_misuse=True)]
-        return []
+            reason = f"{text.ranks(ranks)} returned without saving it. Every rank must call save_checkpoint"
+            news.append(NoMoreSaves(self._announced, f"{reason}, with None if it has nothing to add", is_misuse=True))
+        return news
+
+    def _finish_copy(self, checkpoint: str) -> dict[str, int]:
+        self._copies.drop_spare()
+        return self._copies.files(checkpoint)
 
     async def upload(self, order: Upload) -> None:
-        checkpoint, names = save_id(self._round_id, order.number), iter(order.files)
+        checkpoint = save_id(self._round_id, order.number)
+        names = iter(order.files)
 
-        async def put(name: str) -> None:
-            file, loop = self._copies.find(checkpoint, name), asyncio.get_running_loop()
-            await loop.run_in_executor(self._threads, self._blobs.put, f"{order.uri}/{name}", str(file))
+        def put(name: str) -> None:
+            self._blobs.put(f"{order.uri}/{name}", str(self._copies.find(checkpoint, name)))
+
+        async def put_in_thread(name: str) -> None:
+            await asyncio.get_running_loop().run_in_executor(self._upload_threads, put, name)
 
         async def stream() -> None:
             for name in names:
-                await retrying(put, self._patience)(name)
+                await retrying(put_in_thread, self._patience)(name)
 
         streams = [asyncio.ensure_future(stream()) for _ in range(_STREAMS)]
         try:
@@ -78,17 +108,22 @@ class Uploader:
             for each in streams:
                 each.cancel()
 
-    def settle(self, message: Settled | NoMoreSaves) -> None:
-        if isinstance(message, Settled):
-            self._copies.retire(but=[each.id for each in message.checkpoints[-1:]])
-        # There is no folder if the workers never started.
-        with contextlib.suppress(FileNotFoundError):
-            replace_file(self._folder / type(message).__name__, message.to_json())
+    def retire_copies(self, stored: Sequence[StoredCheckpoint]) -> asyncio.Future:
+        """All but that of the newest checkpoint."""
+        kept = [each.id for each in stored[-1:]]
+        return asyncio.get_running_loop().run_in_executor(self._copies_thread, self._copies.retire, kept)
 
-    def _close_fifo(self) -> None:
-        if self._fifo:
-            os.close(self._fifo)
+    def settle(self, message: Settled) -> None:
+        tell_workers = self._tell_workers
+
+        def pass_on(retiring: asyncio.Future) -> None:
+            # Only now, since the next save takes the retired copy's memory.
+            tell_workers(message)
+            if not retiring.cancelled() and (error := retiring.exception()):
+                log.warning("An outdated copy of a checkpoint was not removed: %s", error)
+
+        self.retire_copies(message.checkpoints).add_done_callback(pass_on)
 
     def close(self) -> None:
-        self._close_fifo()
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._upload_threads.shutdown(wait=False, cancel_futures=True)
+        self._copies_thread.shutdown()

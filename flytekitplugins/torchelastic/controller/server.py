@@ -6,20 +6,21 @@ import asyncio
 import functools
 import itertools
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Protocol
 
 from ..checkpoint.catalog import Catalog
 from ..core.concurrency import Changes, Clock, Shutdown, first
 from ..core.log import log
 from ..core.network import Connection
-from ..core.protocol import Hello, Message, Welcome
+from ..core.protocol import FlytekitIndex, Hello, Message, Welcome
 from ..core.records import History
 from ..core.text import redact
 from . import scaling_policy
 from . import state as events
 from .commits import Commits
 from .job_log import JobLog, Owner, Superseded
-from .state import Disconnect, Event, Log, Phase, Prepare, Save, Send, State
+from .state import Disconnect, Event, Log, OpenIndex, Phase, Prepare, Save, Send, State
 from .step import step
 
 # The next round is usually prepared within this time, and that saves the last one's end too.
@@ -30,8 +31,9 @@ class RoundServices(Protocol):
     async def earlier_attempts(self) -> list[str]:
         """Their checkpoint prefixes, the latest first."""
 
-    async def prepare(self, ranks: int, save: Callable[[], Awaitable]) -> events.Prepared:
-        """It writes nothing until `save` has returned, which shows that this is still the controller."""
+    async def prepare(self, ranks: int) -> events.Prepared: ...
+    async def open_index(self, ranks: int, confirm: Callable[[], Awaitable]) -> events.OpenedIndex:
+        """It writes nothing until `confirm` has returned, which shows that this is still the controller."""
 
     async def close(self, succeeded: bool) -> None: ...
 
@@ -52,7 +54,7 @@ class Server:
         self._catalog = catalog
         self._commits = Commits(catalog, self._send, self._announce_checkpoints, clock)
         self._connections: dict[int, Connection] = {}
-        self._unsaved: Save | Prepare | None = None
+        self._unsaved: Save | Prepare | OpenIndex | None = None
         self._changes = Changes()
         self.is_finished = False
 
@@ -81,7 +83,7 @@ class Server:
                         self._connections.pop(agent).close()
                 case Log(level, text):
                     log.log(level, "%s", text)
-                case Save() | Prepare():
+                case Save() | Prepare() | OpenIndex():
                     self._unsaved = action
         if self._unsaved or self.state.phase is not phase:
             self._changes.notify()
@@ -143,6 +145,8 @@ class Server:
                 await self._changes.wait()
             elif isinstance(action, Prepare):
                 self._take(await self._prepare(action.history))
+            elif isinstance(action, OpenIndex):
+                self._take(await self._open_index(action.history))
             else:
                 await self._job_log.amend(self.owner, history=action.history)
         await self._commits.drain()
@@ -173,8 +177,14 @@ class Server:
             if self._shutdown.is_requested:
                 # The last attempt may still be saving, so its checkpoints are left to the next controller.
                 self._take(events.ShutdownRequested())
-                return events.Prepared("", 0, 0)
-            prepared = await self._services.prepare(history.rounds[-1].ranks, save)
+                return events.Prepared("", 0)
+            ranks = history.rounds[-1].ranks
+            index = None
+            if history.uses_flytekit_checkpoint:
+                index = await self._services.open_index(ranks, save)
+            else:
+                await save()
+            prepared = replace(await self._services.prepare(ranks), index=index)
         except Superseded:
             raise
         except Exception as error:
@@ -182,6 +192,16 @@ class Server:
         self._announce_checkpoints()
         self._commits.begin_round(prepared.round_id, () if self.state.reasons else self.state.participants)
         return prepared
+
+    async def _open_index(self, history: History) -> Event:
+        confirm = functools.partial(self._job_log.amend, self.owner, history=history)
+        try:
+            index = await self._services.open_index(history.rounds[-1].ranks, confirm)
+        except Superseded:
+            raise
+        except Exception as error:
+            index = events.OpenedIndex(FlytekitIndex(error=redact(str(error))))
+        return events.IndexOpened(history.last_round, index)
 
     async def _renew(self) -> None:
         while True:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import socket
+import uuid
 import zlib
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -12,8 +13,9 @@ from typing import Any
 from ..checkpoint.legacy.manager import CheckpointManager
 from ..core.log import log
 from ..core.network import LOOPBACK
+from ..core.protocol import FlytekitIndex
 from ..core.settings import Settings
-from .state import Prepared
+from .state import OpenedIndex, Prepared
 
 _LARGEST_INDEX = 2**17
 
@@ -26,17 +28,24 @@ class Services:
     async def earlier_attempts(self) -> list[str]:
         return await asyncio.to_thread(self._link)
 
-    async def prepare(self, ranks: int, save: Callable[[], Awaitable]) -> Prepared:
-        index, _ = await asyncio.gather(asyncio.to_thread(self._checkpoints.next_index, ranks, self._link()), save())
+    async def prepare(self, ranks: int) -> Prepared:
+        port = await asyncio.to_thread(self._replace_store)
+        return Prepared(uuid.uuid4().hex[:12], port)
+
+    def _replace_store(self) -> int:
+        """A store from an earlier round would hand out that round's addresses."""
+        store = _serve(self._settings.endpoint is None)
+        # Otherwise rank 0 takes the port that this has found free.
+        self._store = store if self._settings.shares_store else None
+        return store.port
+
+    async def open_index(self, ranks: int, confirm: Callable[[], Awaitable]) -> OpenedIndex:
+        reading = asyncio.to_thread(lambda: self._checkpoints.next_index(ranks, self._link()))
+        index, _ = await asyncio.gather(reading, confirm())
         index = await asyncio.to_thread(self._checkpoints.begin_round, index)
-        # A store from an earlier round would hand out that round's addresses.
-        self._store = await asyncio.to_thread(_serve, self._settings.endpoint is None)
-        port = self._store.port
-        if not self._settings.shares_store:
-            # Rank 0 takes the port that this has found free.
-            self._store = None
-        text, identity = index.to_json(), zlib.crc32(" ".join(save.root for save in index.saves).encode())
-        return Prepared(index.round, port, identity, text if len(text) < _LARGEST_INDEX else "")
+        text = index.to_json()
+        identity = zlib.crc32(" ".join(save.root for save in index.saves).encode())
+        return OpenedIndex(FlytekitIndex(index.round, text if len(text) < _LARGEST_INDEX else ""), identity)
 
     async def close(self, succeeded: bool) -> None:
         self._store = None

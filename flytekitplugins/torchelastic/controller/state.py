@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from ..core.progress import Charts, Progress
-from ..core.protocol import Counted, Hello, Message, Status, StopReason
+from ..core.protocol import Counted, FlytekitIndex, Hello, Message, Status, StopReason
 from ..core.records import Failure, History, NodeInfo, Report, StackDump, StoredCheckpoint
 from ..core.settings import Settings
 from ..diagnosis import hang
@@ -111,12 +111,25 @@ class Disconnected:
 
 
 @dataclass(frozen=True)
+class OpenedIndex:
+    message: FlytekitIndex
+    identity: int = 0
+    """Differs from the last round's if that round saved something."""
+
+
+@dataclass(frozen=True)
 class Prepared:
     round_id: str
     store_port: int
-    checkpoint: int
-    """Differs from the last round's if that round saved something."""
-    index: str = ""
+    index: OpenedIndex | None = None
+
+
+@dataclass(frozen=True)
+class IndexOpened:
+    """In a round that had begun without."""
+
+    round: int
+    index: OpenedIndex
 
 
 @dataclass(frozen=True)
@@ -163,10 +176,17 @@ class Prepare:
 
 
 @dataclass(frozen=True)
+class OpenIndex:
+    """Save the history, and fix what `current_context().checkpoint` has in its last round."""
+
+    history: History
+
+
+@dataclass(frozen=True)
 class Log:
     level: int
     text: str
 
 
-Event = Received | Disconnected | Prepared | Catalogued | PreparationFailed | Tick | ShutdownRequested
-Action = Send | Disconnect | Save | Prepare | Log
+Event = Received | Disconnected | Prepared | IndexOpened | Catalogued | PreparationFailed | Tick | ShutdownRequested
+Action = Send | Disconnect | Save | Prepare | OpenIndex | Log

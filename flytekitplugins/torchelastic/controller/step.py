@@ -14,6 +14,7 @@ from ..core.protocol import (
     DumpStacks,
     Heartbeat,
     Hello,
+    IndexWanted,
     Message,
     Reported,
     RoundEnded,
@@ -28,7 +29,7 @@ from ..core.records import Failure, Kind, Loss, Report, Round
 from ..diagnosis import failure, hang, versions
 from . import failure_policy, scaling_policy
 from . import state as events
-from .state import Action, Disconnect, Event, Log, Member, Phase, Prepare, Save, Send, State
+from .state import Action, Disconnect, Event, Log, Member, OpenIndex, Phase, Prepare, Save, Send, State
 
 _STACKS_PATIENCE = 5.0
 # Beyond the grace period: settling, dumping stacks, and waiting for killed workers.
@@ -71,13 +72,12 @@ class _Step:
                     return
             case events.Disconnected(agent) if agent in state.members:
                 self._remove(agent, Loss.DIED)
-            case events.Prepared(checkpoint=checkpoint):
-                *earlier, round_ = state.history.rounds
-                checkpoint ^= zlib.crc32("".join(each.id for each in state.history.checkpoints[-1:]).encode())
-                state.quick_failures *= bool(earlier) and checkpoint == earlier[-1].checkpoint
-                state.history = failure_policy.record(state.history, replace(round_, checkpoint=checkpoint))
-                self.actions.append(Save(state.history))
+            case events.Prepared():
+                self._note_checkpoint(event.index)
                 self._start_round(event)
+            case events.IndexOpened(number, index) if number == state.history.last_round and state.phase in _IN_ROUND:
+                self._note_checkpoint(index)
+                self.actions += [Send(agent, index.message) for agent in state.busy]
             case events.Catalogued(checkpoints):
                 state.history = replace(state.history, checkpoints=checkpoints)
             case events.PreparationFailed(error):
@@ -138,6 +138,9 @@ class _Step:
                 self._stop(member.name, reason)
             case Counted() if is_busy:
                 state.counts = state.counts | {agent: message}
+            case IndexWanted() if is_busy and not state.history.uses_flytekit_checkpoint:
+                state.history = replace(state.history, uses_flytekit_checkpoint=True)
+                self.actions.append(OpenIndex(state.history))
             case Reported(reported) if is_busy:
                 self._note_progress(reported)
             case Stacks(dumps):
@@ -221,6 +224,21 @@ class _Step:
         self.actions.append(Prepare(state.history))
         self._enter(Phase.PREPARING)
 
+    def _note_checkpoint(self, index: events.OpenedIndex | None) -> None:
+        """What the round begins with, of both kinds."""
+        state = self.state
+        *earlier, round_ = state.history.rounds
+        checkpoint = zlib.crc32("".join(each.id for each in state.history.checkpoints[-1:]).encode())
+        if round_.checkpoint is not None:
+            # The round may have saved since.
+            checkpoint = round_.checkpoint
+        if index:
+            checkpoint ^= index.identity
+        if not earlier or checkpoint != earlier[-1].checkpoint:
+            state.quick_failures = 0
+        state.history = failure_policy.record(state.history, replace(round_, checkpoint=checkpoint))
+        self.actions.append(Save(state.history))
+
     def _start_round(self, prepared: events.Prepared) -> None:
         state, round_ = self.state, self.state.history.rounds[-1]
         if state.reasons:
@@ -239,10 +257,11 @@ class _Step:
                     first_rank,
                     prepared.round_id,
                     prepared.store_port,
-                    prepared.index,
                     state.history.checkpoints,
                 )
                 self.actions.append(Send(agent, start))
+                if prepared.index:
+                    self.actions.append(Send(agent, prepared.index.message))
             self.actions.append(Log(INFO, f"Round {round_.number}: {round_.ranks} rank(s) on {round_.nodes} node(s)."))
             if (lost := failure_policy.fruitless_losses(state.history)) >= _FRUITLESS_LOSSES:
                 advice = "Save more often, and when should_stop() turns true, or use steadier machines."

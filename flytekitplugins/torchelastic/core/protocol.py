@@ -94,9 +94,22 @@ class StartRound(Message):
     first_rank: int
     round_id: str
     store_port: int
-    index: str = ""
-    """That of `current_context().checkpoint`, where it is small, to spare each worker a request."""
     checkpoints: list[StoredCheckpoint] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class IndexWanted(Message):
+    """A rank uses `current_context().checkpoint`. Until one does, the blob store is not asked about that."""
+
+
+@dataclass(frozen=True)
+class FlytekitIndex(Message):
+    """The checkpoint that `current_context().checkpoint` has in this round, and the id under which the ranks save."""
+
+    round: str = ""
+    text: str = ""
+    """The index itself where it is small, to spare each worker a request."""
+    error: str = ""
 
 
 @dataclass(frozen=True)

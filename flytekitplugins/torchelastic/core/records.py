@@ -225,6 +225,8 @@ class History(Record):
     """What kept the next round from starting."""
     checkpoints: list[StoredCheckpoint] = field(default_factory=list)
     """For display, the newest last. The catalog decides."""
+    uses_flytekit_checkpoint: bool = False
+    """Once a rank has, each later round fixes that checkpoint before it starts."""
 
     @property
     def last_round(self) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,9 @@ from ..checkpoint.legacy.index import Index
 from ..checkpoint.legacy.store import CheckpointStore
 from ..core.blobs import Blobs
 from ..core.once import once
+from ..core.protocol import FlytekitIndex
 from ..core.retry import retrying
+from ..errors import RetryableError
 from . import _flytekit
 
 
@@ -86,7 +88,7 @@ class TaskContext:
                 found.append(SecretsManager().get(secret.group, secret.key, secret.group_version))
         return found
 
-    def enter(self, round_id: str, index: str, rank: int, round_folder: Path) -> Blobs:
+    def enter(self, rank: int, round_folder: Path, ask_for_index: Callable[[], FlytekitIndex]) -> Blobs:
         """Makes this the current context, for the rest of the process."""
         logger.setLevel(self.log_level)
         sandbox = round_folder / f"rank-{rank}"
@@ -101,9 +103,7 @@ class TaskContext:
             logging=user_space_logger,
             raw_output_prefix=self.raw_output_prefix,
             output_metadata_prefix=self.output_metadata_prefix,
-            checkpoint=ElasticCheckpoint(
-                checkpoints, round_id, rank, round_folder, Index.from_json(index) if index else None
-            ),
+            checkpoint=ElasticCheckpoint(checkpoints, lambda: _index(ask_for_index(), checkpoints), rank, round_folder),
             task_id=self.task_id,
             enable_deck=self.enable_deck,
         )
@@ -129,3 +129,12 @@ class TaskContext:
 
     def output_metadata(self, output: Any) -> Any:
         return self._entered.output_metadata_tracker.get(output)
+
+
+def _index(opened: FlytekitIndex, store: CheckpointStore) -> Index:
+    if opened.error:
+        raise RetryableError(f"current_context().checkpoint could not be opened: {opened.error}")
+    if opened.text:
+        return Index.from_json(opened.text)
+    # The stored one may be a later round's by now, and this worker must not save under that id.
+    return replace(store.index() or Index("", 0), round=opened.round)

@@ -13,7 +13,8 @@ from typing import Any
 
 from flytekit import FlyteContext
 
-from ..agent.agent import Agent, Launcher
+from ..agent.agent import Agent
+from ..agent.interfaces import Launcher
 from ..checkpoint import attempts
 from ..checkpoint.legacy.manager import CheckpointManager
 from ..controller.services import Services

@@ -20,7 +20,7 @@ from flyteidl.core.errors_pb2 import ContainerError, ErrorDocument
 from flytekit import FlyteContext
 from flytekit.extend import IgnoreOutputs
 
-from ..agent.agent import Launcher
+from ..agent.interfaces import Launcher
 from ..config import Elastic
 from ..controller import failure_policy
 from ..core import text

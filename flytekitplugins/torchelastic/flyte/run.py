@@ -33,8 +33,8 @@ from ..diagnosis.hints import Advisor
 from ..errors import ElasticError, RetryableError
 from ..spec import pod, values
 from ..worker import serialization
-from ..worker.assignment import Setup
 from ..worker.main import Invocation
+from ..worker.setup import RESULT_FILE, Result, Setup, exception_file
 from . import _flytekit, watching
 from .context import TaskContext
 from .definition import Definition
@@ -179,7 +179,7 @@ def _launchers(
             Advisor(config, task.termination_log if settings.in_pod and is_alone else None),
         )
         blobs = Blobs(FlyteContextManager.current_context().file_access)
-        uploader = stack.enter_context(contextlib.closing(Uploader(copies, blobs, settings.join_timeout, files)))
+        uploader = stack.enter_context(contextlib.closing(Uploader(copies, blobs, settings.join_timeout)))
         launchers.append(ProcessLauncher(node, server, setup, files, advisor, run_id, settings, interval, uploader))
     return launchers
 
@@ -243,29 +243,30 @@ def _conclude(
         for each in folders:
             shutil.rmtree(each, ignore_errors=True)
         raise error_of(history, state.settings) from cause
-    if (files / "0.ignored").exists():
-        raise IgnoreOutputs("Rank 0 raised IgnoreOutputs.")
-    return _result(ctx, files / "0.result") if task.has_outputs else None
+    result_file = files / RESULT_FILE
+    return _result(ctx, result_file) if task.has_outputs or result_file.exists() else None
 
 
 def _result(ctx: FlyteContext, file: Path) -> Any:
     try:
-        value, metadata = serialization.load(file)
+        result: Result = serialization.load(file)
     except Exception as error:
         raise ElasticError(f"The task's return value cannot be sent from rank 0 to Flyte: {error!r}") from error
     finally:
         file.unlink()
+    if result.is_ignored:
+        raise IgnoreOutputs("Rank 0 raised IgnoreOutputs.")
     if ctx.output_metadata_tracker is not None:
-        for output, found in metadata:
+        for output, found in result.metadata:
             ctx.output_metadata_tracker.add(output, found)
-    return value
+    return result.value
 
 
 def _users_exception(cause: Failure, folders: list[Path]) -> BaseException | None:
     if cause.rank is None or cause.kind is Kind.EXIT:
         return None
     for folder in folders:
-        if (file := folder / f"{cause.rank}.exception").exists():
+        if (file := folder / exception_file(cause.rank)).exists():
             try:
                 return serialization.load(file)
             except Exception:

@@ -22,6 +22,7 @@ from ..core.blobs import Blobs
 from ..core.log import log
 from ..core.text import redact
 from ..worker import serialization
+from ..worker.setup import DECKS_FILE
 from . import _flytekit, deck
 from .definition import Definition
 
@@ -33,7 +34,7 @@ _POLL = 2.0
 def users_decks(folder: Path) -> list[Any]:
     """Rank 0's, as of its last `Deck.publish()` or its end."""
     with contextlib.suppress(Exception):
-        return [each for each in serialization.load(folder / "0.decks") if not isinstance(each, TimeLineDeck)]
+        return [each for each in serialization.load(folder / DECKS_FILE) if not isinstance(each, TimeLineDeck)]
     return []
 
 
@@ -67,7 +68,7 @@ class Publisher:
         while not self._closed.wait(_POLL):
             if (state := self._state()) is None:
                 continue
-            history, own = state.history, self._folder / "0.decks"
+            history, own = state.history, self._folder / DECKS_FILE
             latest = [
                 state.phase,
                 history.last_round,

@@ -1,4 +1,4 @@
-"""One rank: it runs the user's function, and leaves its result or its failure in files for the agent."""
+"""One rank: it runs the user's function, and tells its agent how that ended."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ import faulthandler
 import gc
 import io
 import os
+import pickle
 import signal
 import sys
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -20,13 +20,16 @@ from flytekit.extend import IgnoreOutputs
 from flytekit.interfaces.random import random as flyte_random
 
 from ..core import _torch
-from ..core.records import Failure, Kind, Record
+from ..core.protocol import FlytekitIndex, IndexWanted
+from ..core.records import Failure, Kind
 from ..core.text import redact
 from ..diagnosis import exceptions
 from ..errors import ConfigWarning
 from . import ending, reporting, saving, serialization, signals, stopping, store, variables
-from .assignment import STREAMS, Assignment, Setup
+from .channel import Channel
 from .probe import Probe
+from .protocol import Assignment, Outcome, Returned, Sampled, Signalled
+from .setup import DECKS_FILE, RESULT_FILE, Result, Setup, exception_file
 
 # Frameworks use SIGUSR1 and SIGUSR2.
 STACK_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGPROF
@@ -39,100 +42,98 @@ class Invocation(NamedTuple):
     inputs: dict[str, Any]
 
 
-@dataclass
-class Outcome(Record):
-    failure: Failure | None = None
-    collectives: dict[str, int] = field(default_factory=dict)
-    """The counts at the process's end."""
-
-
 def main(
-    assignment_file: str, inherited: Invocation | None = None, readers: variables.Readers | None = None
+    channel_fd: int, dumps_fd: int, inherited: Invocation | None = None, readers: variables.Readers | None = None
 ) -> NoReturn:
-    assignment, pid = Assignment.load(assignment_file), os.getpid()
-    _prepare_process(assignment, inherited is not None)
-    saver = saving.enter(
-        assignment,
-        assignment.setup.context.enter(assignment.round_id, assignment.index, assignment.rank, assignment.folder),
-    )
-    reporter = reporting.enter(assignment, saver)
-    assignment.setup.context.on_publish(lambda: _leave_decks(assignment))
-    probe = Probe(
-        lambda sample: assignment.write("sample", sample), speaks=assignment.rank == 0 and assignment.is_first_round
-    )
+    pid = os.getpid()
+    channel = Channel(channel_fd)
+    assignment = channel.receive(Assignment)
+    setup: Setup = pickle.loads(assignment.setup)
+    _prepare_process(setup, channel, dumps_fd, forked_from_task=inherited is not None)
+    _prepare_libraries(setup, assignment.rank, forked_from_task=inherited is not None)
+    blobs = setup.context.enter(assignment.rank, assignment.folder, lambda: _ask_for_index(channel))
+    saver = saving.enter(assignment, channel, blobs, setup.copies)
+    reporter = reporting.enter(assignment.rank, channel, saver)
+    setup.context.on_publish(lambda: _leave_decks(assignment, setup))
+    probe = Probe(lambda sample: channel.send(Sampled(sample)), assignment.rank == 0 and assignment.is_first_round)
     try:
         probe.start()
         if readers is not None:
             variables.follow(readers)
         try:
-            outputs = _run(assignment, inherited)
+            outputs = _run(assignment, setup, inherited)
         finally:
             if os.getpid() == pid:
-                _leave_decks(assignment)
+                _leave_decks(assignment, setup)
                 with contextlib.suppress(Exception):
                     reporter.publish()
         if os.getpid() != pid:
             ending.end_copy(None)
-        assignment.file("returned").touch()
+        channel.send(Returned(has_result=outputs is not None))
         ending.clean_up(joins_threads=True)
         if not stopping.has_stopped():
             saver.finish()
-        ending.await_writers(outputs)
+        ending.await_writers(outputs or [])
         _torch.synchronize_gpus()
-        assignment.write("outcome", Outcome(None, probe.stop()))
+        channel.send(Outcome(None, probe.stop()))
         os._exit(0)
     except BaseException as error:
         if os.getpid() != pid:
             ending.end_copy(error)
         try:
-            failure = _record(assignment, error)
+            failure = _record(assignment, setup, error)
             ending.flush_streams()
-            assignment.write("outcome", Outcome(failure))
+            channel.send(Outcome(failure))
             ending.clean_up(joins_threads=False)
         finally:
             os._exit(1)
 
 
-def _leave_decks(assignment: Assignment) -> None:
+def _ask_for_index(channel: Channel) -> FlytekitIndex:
+    channel.send(IndexWanted())
+    return channel.receive(FlytekitIndex)
+
+
+def _leave_decks(assignment: Assignment, setup: Setup) -> None:
     if assignment.rank == 0:
         with contextlib.suppress(Exception):
-            serialization.dump(assignment.setup.context.decks(), assignment.file("decks.draft"))
-            assignment.file("decks.draft").replace(assignment.file("decks"))
+            draft = assignment.folder / f"{DECKS_FILE}.draft"
+            serialization.dump(setup.context.decks(), draft)
+            draft.replace(assignment.folder / DECKS_FILE)
 
 
-def _prepare_process(assignment: Assignment, forked_from_task: bool) -> None:
-    os.environ.update(assignment.environment)
-    sys.argv[:] = assignment.setup.argv
-    for fd, name in STREAMS.items() if assignment.setup.log_ranks is not None else ():
-        os.dup2(pipe := os.open(assignment.file(name), os.O_WRONLY), fd)
-        os.close(pipe)
-        if forked_from_task:
-            # A test runner or a notebook has put its own in their place.
-            setattr(sys, name, getattr(sys, f"__{name}__"))
+def _prepare_process(setup: Setup, channel: Channel, dumps_fd: int, forked_from_task: bool) -> None:
+    sys.argv[:] = setup.argv
+    if setup.log_ranks is not None and forked_from_task:
+        # A test runner or a notebook has put its own in their place.
+        sys.stdout = sys.__stdout__
+        sys.stderr = sys.__stderr__
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(line_buffering=True)
     # The task is defined again in every worker, and its warnings have been given.
     warnings.simplefilter("ignore", ConfigWarning)
-    signals.note_stop_signals(lambda name: assignment.file(name).touch())
-    stopping.enter(assignment.file)
+    signals.note_stop_signals(lambda name: channel.send(Signalled(name)))
+    stopping.enter(channel)
     with contextlib.suppress(OSError):
         # In a small pod the agent is about as large, and it can say what happened only if the kernel picks a worker.
         score = Path("/proc/self/oom_score_adj")
         score.write_text(str(min(int(score.read_text()) + _OOM_BIAS, 1000)))
-    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-    faulthandler.enable(os.open(assignment.file("crash"), flags), all_threads=True)
+    os.set_inheritable(dumps_fd, False)
+    faulthandler.enable(dumps_fd, all_threads=True)
     # Other threads' frames cannot be read safely while they run.
-    faulthandler.register(STACK_SIGNAL, os.open(assignment.file("stack"), flags), all_threads=False)
+    faulthandler.register(STACK_SIGNAL, dumps_fd, all_threads=False)
 
+
+def _prepare_libraries(setup: Setup, rank: int, forked_from_task: bool) -> None:
     import torch
 
     gc.freeze()
     gc.enable()
-    if assignment.setup.collective_timeout is not None:
-        _torch.set_default_collective_timeout(assignment.setup.collective_timeout)
+    if setup.collective_timeout is not None:
+        _torch.set_default_collective_timeout(setup.collective_timeout)
     _torch.keep_gloo_groups_of_ddp()
-    store.route_stores(assignment.setup.spans_machines)
+    store.route_stores(setup.spans_machines)
     # A fork has what its parent read from the environment, and drew at random, when it imported a library.
     flyte_random.seed()
     if forked_from_task:
@@ -144,28 +145,29 @@ def _prepare_process(assignment: Assignment, forked_from_task: bool) -> None:
         if "numpy.random" in sys.modules:
             sys.modules["numpy.random"].seed()
     if lightning := sys.modules.get("lightning_utilities.core.rank_zero"):
-        lightning.rank_zero_only.rank = assignment.rank
+        lightning.rank_zero_only.rank = rank
 
 
-def _run(assignment: Assignment, inherited: Invocation | None) -> list[str]:
-    """Returns the files and folders among the task's outputs."""
+def _run(assignment: Assignment, setup: Setup, inherited: Invocation | None) -> list[str] | None:
+    """If it has left a result, returns the files and folders among the task's outputs."""
     pid = os.getpid()
-    function, inputs = inherited or _load_call(assignment.setup)
+    function, inputs = inherited or _load_call(setup)
+    result_file = assignment.folder / RESULT_FILE
     try:
         value = function(**inputs)
     except IgnoreOutputs:
-        assignment.file("ignored").touch()
-        return []
+        if os.getpid() != pid or assignment.rank != 0:
+            return None
+        return serialization.dump(Result(None, [], is_ignored=True), result_file)
     except SystemExit as exit_:
         if exit_.code not in (None, 0):
             raise
-        return []
-    if os.getpid() == pid:
-        # Kernels run after their calls have returned, and may yet fail.
-        _torch.synchronize_gpus()
-        if assignment.rank == 0 and assignment.setup.has_outputs:
-            return _send(assignment, value)
-    return []
+        return None
+    if os.getpid() != pid:
+        return None
+    # Kernels run after their calls have returned, and may yet fail.
+    _torch.synchronize_gpus()
+    return _leave_result(setup, value, result_file) if assignment.rank == 0 and setup.has_outputs else None
 
 
 def _load_call(setup: Setup) -> Invocation:
@@ -176,12 +178,12 @@ def _load_call(setup: Setup) -> Invocation:
     return serialization.load(setup.call_file)
 
 
-def _send(assignment: Assignment, value: Any) -> list[str]:
+def _leave_result(setup: Setup, value: Any, file: Path) -> list[str]:
     # The tracker knows outputs by identity, which holds only within one pickle.
     outputs = [value, *value] if isinstance(value, tuple) else [value]
-    metadata = [(each, found) for each in outputs if (found := assignment.setup.context.output_metadata(each))]
+    metadata = [(each, setup.context.output_metadata(each)) for each in outputs]
     try:
-        paths = serialization.dump((value, metadata), assignment.file("result"))
+        paths = serialization.dump(Result(value, [(each, found) for each, found in metadata if found]), file)
     except OSError:
         raise
     except Exception as error:
@@ -193,14 +195,16 @@ def _send(assignment: Assignment, value: Any) -> list[str]:
     return paths + [each for each in outputs if isinstance(each, str) and os.path.isfile(each)]
 
 
-def _record(assignment: Assignment, error: BaseException) -> Failure:
-    moment, secrets = time.time(), assignment.setup.context.secret_values()
+def _record(assignment: Assignment, setup: Setup, error: BaseException) -> Failure:
+    moment = time.time()
+    secrets = setup.context.secret_values()
     failure = exceptions.describe(error, secrets)
-    failure.rank, failure.time = assignment.rank, moment
+    failure.rank = assignment.rank
+    failure.time = moment
     with contextlib.suppress(Exception):
         # The log has the whole traceback; a rank that merely lost its peer would bury it.
         text = failure.summary if failure.kind is Kind.PEER else exceptions.full_traceback(error)
         sys.stderr.write("".join(f"[rank{assignment.rank}]: {line}\n" for line in redact(text, secrets).splitlines()))
     with contextlib.suppress(Exception):
-        serialization.dump(error, assignment.file("exception"))
+        serialization.dump(error, assignment.folder / exception_file(assignment.rank))
     return failure

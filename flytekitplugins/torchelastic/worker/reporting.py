@@ -1,4 +1,4 @@
-"""`report`, and the thread that leaves a rank's progress in a file for its agent."""
+"""`report`, and the thread that tells a rank's progress to its agent."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from typing import Any
 
 from ..core.log import say_once
 from ..core.progress import MOST_METRICS, Progress, Series
+from ..core.protocol import Reported
 from ..core.records import Steps
-from .assignment import Assignment
+from .channel import Channel
 from .saving import Saver, whole_number
 
 _INTERVAL, _RATE_WINDOW = 0.5, 30
@@ -40,11 +41,11 @@ def _number(name: str, value: Any) -> float | _OnItsWay | None:
 
 
 class Reporter:
-    def __init__(self, assignment: Assignment, saver: Saver) -> None:
-        self._assignment, self._saver, self._began = assignment, saver, time.monotonic()
+    def __init__(self, rank: int, channel: Channel, saver: Saver) -> None:
+        self._channel, self._saver, self._began = channel, saver, time.monotonic()
         self._queue: collections.deque[tuple[int, float, dict[str, Any]]] = collections.deque()
         self._recent: collections.deque[tuple[int, float]] = collections.deque(maxlen=int(_RATE_WINDOW / _INTERVAL))
-        self._progress, self._lock, self._is_started = Progress(assignment.rank), threading.Lock(), False
+        self._progress, self._lock, self._is_started = Progress(rank), threading.Lock(), False
 
     def add(self, step: int, metrics: dict[str, Any]) -> None:
         self._queue.append((step, time.monotonic(), {name: _number(name, each) for name, each in metrics.items()}))
@@ -80,7 +81,7 @@ class Reporter:
                 step, moment = self._recent[0]
                 progress.rate = max(0.0, (last - step) / (until - moment)) if until > moment else 0.0
             if progress.steps != before:
-                self._assignment.write("progress", progress)
+                self._channel.send(Reported(progress))
 
     def _record(self, name: str, step: int, value: Any) -> None:
         metrics = self._progress.metrics
@@ -93,9 +94,9 @@ class Reporter:
 _reporter: Reporter | None = None
 
 
-def enter(assignment: Assignment, saver: Saver) -> Reporter:
+def enter(rank: int, channel: Channel, saver: Saver) -> Reporter:
     global _reporter
-    _reporter = Reporter(assignment, saver)
+    _reporter = Reporter(rank, channel, saver)
     return _reporter
 
 

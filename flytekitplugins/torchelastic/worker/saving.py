@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
-import itertools
 import operator
 import os
 import threading
@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
+from ..checkpoint.copies import CheckpointCopies
 from ..checkpoint.loading import Checkpoint, RankStorage
 from ..checkpoint.writing import Writer
 from ..core import text
@@ -20,7 +21,8 @@ from ..core.log import log, say_once
 from ..core.protocol import NoMoreSaves, Settled
 from ..core.records import RankSave, save_id
 from ..errors import RetryableError
-from .assignment import Assignment
+from .channel import Channel
+from .protocol import Assignment, AwaitsSave, SaveBegun, SaveCopied, SavesBegun
 
 _REMINDER = 30.0
 _EVERY_RANK = "Every rank must call save_checkpoint, with None if it has nothing to add."
@@ -29,7 +31,9 @@ _EVERY_RANK = "Every rank must call save_checkpoint, with None if it has nothing
 class _Save(Future):
     def __init__(self, number: int, step: int) -> None:
         super().__init__()
-        self.number, self.step, self.is_seen = number, step, False
+        self.number = number
+        self.step = step
+        self.is_seen = False
         self.set_running_or_notify_cancel()
 
     def result(self, timeout: float | None = None) -> Any:
@@ -42,114 +46,119 @@ class _Save(Future):
         return error
 
 
-def _wait(condition: Callable[[], object], remind: Callable[[], None] = lambda: None) -> None:
-    since, reminders = time.monotonic(), 1
-    for polls in itertools.count(1):
-        if condition():
-            return
-        time.sleep(min(0.001 * polls, 0.02))
-        if time.monotonic() - since > reminders * _REMINDER:
-            reminders *= 2
-            remind()
+def _wait_with_reminders(wait: Callable[[float], object], remind: Callable[[], None]) -> None:
+    """`wait` takes a timeout, and says whether the wait is over."""
+    timeout = _REMINDER
+    while not wait(timeout):
+        remind()
+        timeout *= 2
 
 
 class Saver:
-    def __init__(self, assignment: Assignment, blobs: Blobs) -> None:
-        ranks, local_rank, local_ranks = (
-            int(assignment.environment[name]) for name in ("WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-        )
-        self.storage = RankStorage(blobs, assignment.setup.copies, assignment.folder, assignment.rank, ranks)
-        self._assignment, self._writer = assignment, Writer(self.storage, local_rank, local_ranks)
-        self._neighbours = range(assignment.rank - local_rank, assignment.rank - local_rank + local_ranks)
-        self._pid, self._lock, self._is_saving, self._speaks = os.getpid(), threading.RLock(), False, local_rank == 0
-        self._last: _Save | None = None
+    def __init__(self, assignment: Assignment, channel: Channel, blobs: Blobs, copies: CheckpointCopies) -> None:
+        self.storage = RankStorage(blobs, copies, assignment.folder, assignment.rank, assignment.ranks)
         self.seconds = 0.0
         """For how long saves have blocked."""
-
-    def _settled(self) -> Settled:
-        return Settled.from_json((self._assignment.folder / Settled.__name__).read_text())
+        self._assignment = assignment
+        self._channel = channel
+        self._writer = Writer(self.storage, assignment.local_rank, assignment.local_ranks)
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._is_saving = False
+        self._last: _Save | None = None
 
     def checkpoints(self) -> list[Checkpoint]:
         """With this rank's own last save, so that all ranks get the same answer."""
         if os.getpid() == self._pid:
             self._await_last("get_checkpoint")
-        return [Checkpoint(stored, self.storage) for stored in self._settled().checkpoints]
+        return [Checkpoint(stored, self.storage) for stored in self._channel.receive(Settled).checkpoints]
 
     def save(self, state: Any, step: int, tag: str | None) -> Future:
         if os.getpid() != self._pid:
             raise RuntimeError("save_checkpoint must be called in the rank's own process, not in a child of it.")
         since = time.monotonic()
-        with self._lock, contextlib.ExitStack() as stack:
+        with self._lock:
             if self._is_saving:
                 raise RuntimeError("save_checkpoint was called inside another save. In a signal handler, set a flag.")
             self._is_saving = True
-            stack.callback(setattr, self, "_is_saving", False)
-            self._await_last(f"The save of step {step}")
-            self._raise_unseen(ValueError)
-            save = _Save(self._last.number + 1 if self._last else 1, step)
-            self._assignment.file(f"arrived.{save.number}").touch()
-            manifest, problem = "", ""
             try:
-                manifest = self._copy(state, save)
-            except BaseException as error:
-                problem, save.is_seen = text.clip([text.redact(repr(error))], 1)[0], True
-                raise
+                self._await_last(f"The save of step {step}")
+                self._raise_unseen(ValueError)
+                return self._save(state, step, tag)
             finally:
-                self._last = save
-                self._hand_over(save, RankSave(self._assignment.rank, step, tag, manifest, problem))
+                self._is_saving = False
                 self.seconds += time.monotonic() - since
+
+    def _save(self, state: Any, step: int, tag: str | None) -> _Save:
+        save = _Save(self._last.number + 1 if self._last else 1, step)
+        manifest = ""
+        problem = ""
+        try:
+            manifest = self._copy(state, save)
+        except BaseException as error:
+            problem = text.clip([text.redact(repr(error))], 1)[0]
+            save.is_seen = True
+            raise
+        finally:
+            self._last = save
+            threading.Thread(target=self._follow, args=[save], name="elastic-save", daemon=True).start()
+            self._channel.send(SaveCopied(save.number, RankSave(self._assignment.rank, step, tag, manifest, problem)))
         return save
 
     def _copy(self, state: Any, save: _Save) -> str:
+        """Returns the name of the manifest."""
         checkpoint = save_id(self._assignment.round_id, save.number)
+        self._channel.send(SaveBegun(save.number, is_folder=not isinstance(state, Mapping | None)))
         if state is None:
             return ""
         if isinstance(state, Mapping):
             return self._writer.write_state(checkpoint, state)
+        self._await_neighbours(save)
+        return self._writer.write_folder(checkpoint, state)
+
+    def _await_neighbours(self, save: _Save) -> None:
+        """Until a rank has called, it may be writing into the same folder."""
 
         def absent() -> list[int]:
-            return [
-                rank
-                for rank in self._neighbours
-                if not (self._assignment.folder / f"{rank}.arrived.{save.number}").exists()
-            ]
+            return [rank for rank, begun in self._channel.receive(SavesBegun).numbers.items() if begun < save.number]
+
+        def wait(timeout: float) -> bool:
+            return self._channel.wait(lambda: not absent() or self._refusal(save), timeout)
 
         def remind() -> None:
             log.warning("The save of step %d still waits for %s. %s", save.step, text.ranks(absent()), _EVERY_RANK)
 
-        # Until a rank has called, it may be writing into the same folder.
-        _wait(lambda: not absent() or self._failure(save), remind)
-        return self._writer.write_folder(checkpoint, state)
+        _wait_with_reminders(wait, remind)
 
-    def _hand_over(self, save: _Save, part: RankSave) -> None:
-        self._assignment.write(f"part.{save.number}", part)
-        self._assignment.file(f"arrived.{save.number - 1}").unlink(missing_ok=True)
-        with open(os.open(self._assignment.folder / "saves", os.O_WRONLY | os.O_NONBLOCK), "wb") as fifo:
-            fifo.write(b".")
-        threading.Thread(target=self._follow, args=[save], name="elastic-save", daemon=True).start()
-
-    def _failure(self, save: _Save) -> NoMoreSaves | None:
-        with contextlib.suppress(FileNotFoundError):
-            closed = NoMoreSaves.from_json((self._assignment.folder / NoMoreSaves.__name__).read_text())
-            return closed if closed.count < save.number else None
-        return None
+    def _refusal(self, save: _Save) -> NoMoreSaves | None:
+        closed = self._channel.latest(NoMoreSaves)
+        return closed if closed and closed.count < save.number else None
 
     def _follow(self, save: _Save) -> None:
-        _wait(lambda: self._failure(save) or self._settled().number == save.number)
-        settled, closed = self._settled(), self._failure(save)
-        problem, is_misuse = (closed.reason, closed.is_misuse) if closed else (settled.error, settled.is_misuse)
-        if problem:
-            kind = ValueError if is_misuse else RetryableError
-            save.set_exception(kind(f"Step {save.step} has no checkpoint: {problem}."))
+        try:
+            self._channel.wait(lambda: self._refusal(save) or self._channel.receive(Settled).number == save.number)
+        except RetryableError as error:
+            save.set_exception(error)
+            return
+        settled = self._channel.receive(Settled)
+        if refusal := self._refusal(save):
+            save.set_exception(_no_checkpoint(save.step, refusal.reason, refusal.is_misuse))
+        elif settled.error:
+            save.set_exception(_no_checkpoint(save.step, settled.error, settled.is_misuse))
         else:
             save.set_result(Checkpoint(settled.checkpoints[-1], self.storage))
 
     def _await_last(self, who: str) -> None:
-        if (last := self._last) is None or last.done():
+        last = self._last
+        if last is None or last.done():
             return
-        since, what = time.monotonic(), f"the checkpoint of step {last.step} to be stored"
-        _wait(last.done, lambda: log.warning("%s still waits for %s. %s", who, what, _EVERY_RANK))
-        if self._speaks:
+        since = time.monotonic()
+        what = f"the checkpoint of step {last.step} to be stored"
+        _wait_with_reminders(
+            lambda timeout: concurrent.futures.wait([last], timeout).done,
+            lambda: log.warning("%s still waits for %s. %s", who, what, _EVERY_RANK),
+        )
+        if self._assignment.local_rank == 0:
             log.info("%s waited %.1f s for %s.", who, time.monotonic() - since, what)
 
     def _raise_unseen(self, kind: type[Exception]) -> None:
@@ -160,18 +169,24 @@ class Saver:
 
     def finish(self) -> None:
         """A rank has not succeeded until its last save is stored, or it has been told why not."""
-        self._assignment.file("storing").touch()
-        self._await_last("The task's end")
-        self._assignment.file("storing").unlink()
-        self._raise_unseen(Exception)
+        if self._last:
+            self._channel.send(AwaitsSave(True))
+            self._await_last("The task's end")
+            self._channel.send(AwaitsSave(False))
+            self._raise_unseen(Exception)
+
+
+def _no_checkpoint(step: int, problem: str, is_misuse: bool) -> Exception:
+    kind = ValueError if is_misuse else RetryableError
+    return kind(f"Step {step} has no checkpoint: {problem}.")
 
 
 current: Saver | None = None
 
 
-def enter(assignment: Assignment, blobs: Blobs) -> Saver:
+def enter(assignment: Assignment, channel: Channel, blobs: Blobs, copies: CheckpointCopies) -> Saver:
     global current
-    current = Saver(assignment, blobs)
+    current = Saver(assignment, channel, blobs, copies)
     return current
 
 
@@ -206,5 +221,6 @@ def save_checkpoint(
     if current:
         return current.save(state, step, tag)
     say_once("save_checkpoint() is called outside an elastic task, so it stores nothing.")
-    (done := Future[Any]()).set_result(None)
+    done: Future[Any] = Future()
+    done.set_result(None)
     return done

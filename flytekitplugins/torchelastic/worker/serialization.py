@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import io
 import marshal
 import os
 import pickle
@@ -91,6 +92,12 @@ def dump(value: object, path: Path, main_is_imported: bool = False, function: ob
     with open(path, "wb") as file:
         (pickler := _Pickler(file, main_is_imported, function)).dump(value)
     return pickler.paths
+
+
+def dumps(value: object) -> bytes:
+    stream = io.BytesIO()
+    _Pickler(stream, False, None).dump(value)
+    return stream.getvalue()
 
 
 def load(path: Path) -> Any:

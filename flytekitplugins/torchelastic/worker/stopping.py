@@ -2,51 +2,54 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-import os
 import threading
-from collections.abc import Callable
-from pathlib import Path
 
 from ..core.log import say_once
+from ..core.protocol import Counted, StopAt
+from ..errors import RetryableError
+from .channel import Channel
+from .protocol import CallsShouldStop, CountCalls, Stopped
 
 
 class Calls:
-    def __init__(self, file: Callable[[str], Path]) -> None:
-        self._file, self._lock, self._count, self._stop_at = file, threading.RLock(), 0, math.inf
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._lock = threading.RLock()
+        self._count = 0
+        self._stop_at = math.inf
 
     def make(self) -> bool:
         with self._lock:
             self._count += 1
             if self._count == 1:
-                # Opened for writing too, so that the agent's closing is no end of file. Its name comes last.
-                os.mkfifo(draft := self._file("orders.draft"))
-                orders = os.open(draft, os.O_RDWR)
-                draft.replace(self._file("orders"))
-                threading.Thread(target=self._agree, args=[orders], name="elastic-stop", daemon=True).start()
+                threading.Thread(target=self._agree, name="elastic-stop", daemon=True).start()
+                self._channel.send(CallsShouldStop())
             if self._count == self._stop_at:
-                self._file("stopped").touch()
+                self._channel.send(Stopped())
             return self._count >= self._stop_at
 
     @property
     def has_stopped(self) -> bool:
         return self._count >= self._stop_at
 
-    def _agree(self, fd: int) -> None:
-        with open(fd) as orders:
-            orders.readline()
+    def _agree(self) -> None:
+        # A worker that has lost its agent is about to be killed.
+        with contextlib.suppress(RetryableError):
+            self._channel.receive(CountCalls)
             # No call returns between this rank's answer and the agreement, so none can pass the agreed one.
             with self._lock:
-                self._file(f"calls.{self._count}").touch()
-                self._stop_at = int(orders.readline()) or math.inf
+                self._channel.send(Counted(self._count))
+                self._stop_at = self._channel.receive(StopAt).call or math.inf
 
 
 _calls: Calls | None = None
 
 
-def enter(file: Callable[[str], Path]) -> None:
+def enter(channel: Channel) -> None:
     global _calls
-    _calls = Calls(file)
+    _calls = Calls(channel)
 
 
 def has_stopped() -> bool:

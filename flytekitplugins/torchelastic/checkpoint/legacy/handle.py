@@ -45,15 +45,22 @@ class ElasticCheckpoint(Checkpoint):
     The rank's journal is in a file, which the handle's copies in other threads and processes share.
     """
 
-    def __init__(
-        self, store: CheckpointStore, round_id: str, rank: int, shared: Path, index: Index | None = None
-    ) -> None:
-        self._store, self._round_id, self._rank, self._shared = store, round_id, rank, shared
-        self._index, self._file = index, shared / f"{rank}.journal"
+    def __init__(self, store: CheckpointStore, open_index: Callable[[], Index], rank: int, shared: Path) -> None:
+        """`open_index` is called when the handle is first used."""
+        self._store = store
+        self._index: Index | Callable[[], Index] = open_index
+        self._rank = rank
+        self._shared = shared
+        self._file = shared / f"{rank}.journal"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy in a new interpreter could not ask for the index."""
+        return vars(self) | {"_index": self._start()}
 
     def _start(self) -> Index:
-        self._index = self._index or self._store.index()
-        return self._index or Index("", 0)
+        if not isinstance(self._index, Index):
+            self._index = self._index()
+        return self._index
 
     def _journal(self) -> Journal:
         return Journal.from_json(self._file.read_text()) if self._file.exists() else Journal()
@@ -65,7 +72,9 @@ class ElasticCheckpoint(Checkpoint):
     def _saves(self) -> list[Save]:
         if self._journal().saves:
             return self._store.saves() or []
-        if self._start().ranks > 1 and (others := set(self._store.ranks_with_journals(self._round_id)) - {self._rank}):
+        if self._start().ranks > 1 and (
+            others := set(self._store.ranks_with_journals(self._start().round)) - {self._rank}
+        ):
             self._say(
                 "older",
                 f"rank {self._rank} has saved nothing in this round, and may be resuming, so it gets the checkpoint "
@@ -175,13 +184,13 @@ class ElasticCheckpoint(Checkpoint):
     def _publish(self, journal: Journal) -> None:
         (draft := self._file.with_suffix(f".{uuid.uuid4().hex}")).write_text(journal.to_json())
         draft.replace(self._file)
-        self._store.write_journal(self._round_id, self._rank, journal)
+        self._store.write_journal(self._start().round, self._rank, journal)
         while journal != (journal := self._journal()):
-            self._store.write_journal(self._round_id, self._rank, journal)
+            self._store.write_journal(self._start().round, self._rank, journal)
 
     def _commit(self, slot: str, paths: dict[str, str]) -> None:
         store, real_paths = self._store, [os.path.realpath(path, strict=True) for path in paths.values()]
-        root = store.data_folder(self._round_id, uuid.uuid4().hex)
+        root = store.data_folder(self._start().round, uuid.uuid4().hex)
         save = Save(self._rank, slot, root, list(paths), 0, time.time(), self._start().ranks)
         own = selection.slots(save)
         with self._exclusive():
@@ -200,7 +209,7 @@ class ElasticCheckpoint(Checkpoint):
             self._explain(save, journal.saves)
             self._publish(journal := replace(journal, saves=saves))
             outdated = self._outdated(journal)
-            if not store.is_current(self._round_id):
+            if not store.is_current(self._start().round):
                 raise FlyteRecoverableException("The job has gone on without this worker, so its save does not count.")
             if outdated:
                 journal = self._journal()

@@ -1,0 +1,57 @@
+"""What an agent needs of its node. The simulator has its own."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from ..core.progress import Progress
+from ..core.protocol import Counted, Message, Settled, StartRound, Upload
+from ..core.records import Activity, Failure, StackDump
+
+
+class WorkerGroup(Protocol):
+    """A node's workers in one round."""
+
+    @property
+    def failures(self) -> list[Failure]: ...
+    @property
+    def returned(self) -> list[int]: ...
+    @property
+    def running(self) -> bool: ...
+    @property
+    def alive(self) -> bool: ...
+    def activity(self) -> Activity: ...
+    def progress(self) -> Progress | None:
+        """That of the lowest rank that reports, if it has changed."""
+
+    def terminate(self, may_save: bool) -> bool:
+        """Signals the ranks, less those that may save and call `should_stop`. Returns whether none was signalled."""
+
+    def tell(self, message: Message) -> None: ...
+    async def index_wanted(self) -> None:
+        """Returns once a rank has used `current_context().checkpoint`."""
+
+    async def count_calls(self) -> Counted: ...
+    async def changed(self) -> None: ...
+    async def stack_dumps(self) -> list[StackDump]: ...
+    async def kill(self) -> None: ...
+
+
+class Uploads(Protocol):
+    """The node's copies of the latest round's checkpoints."""
+
+    def settle(self, message: Settled) -> None: ...
+    async def changed(self) -> None: ...
+    async def news(self) -> list[Message]:
+        """What the controller has not been told. A call that is cancelled loses none of it."""
+
+    async def upload(self, order: Upload) -> None: ...
+
+
+class Launcher(Protocol):
+    @property
+    def uploads(self) -> Uploads: ...
+    async def prepare(self) -> Failure | None:
+        """Returns when workers could start at once, or with the reason why they never will."""
+
+    async def start(self, round_: StartRound, store_host: str) -> WorkerGroup: ...

@@ -1,0 +1,191 @@
+"""One round on one node: it starts the workers, watches them, stops them, and says how they ended."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Callable
+
+from ..core.concurrency import Changes, Clock, Shutdown, first
+from ..core.log import log
+from ..core.network import Connection
+from ..core.protocol import FlytekitIndex, IndexWanted, Message, Reported, StartRound, StopAt, StopReason, StopRound
+from ..core.records import Kind, Loss, Report, StackDump
+from ..core.settings import REMINDER_INTERVAL, Settings
+from .interfaces import Launcher, WorkerGroup
+from .saves import Saves
+
+# How long the ranks get to fail on their own, so that the cause is not mistaken for a rank that we stopped.
+_SETTLE = {StopReason.PEER: 5.0, StopReason.TIMEOUT: 1.0}
+_REASONS = {Kind.STOPPED: StopReason.STOPPED, Kind.TIMEOUT: StopReason.TIMEOUT, Kind.PEER: StopReason.PEER}
+_MAY_SAVE = {StopReason.STOPPED, StopReason.RESIZE}
+_FAULT_GRACE = 2.0
+_PROGRESS_INTERVAL = 2.0
+# Breaking a start off costs the fork server, and a healthy start is over sooner.
+_ABANDON_START_AFTER = 10.0
+
+
+class Supervisor:
+    def __init__(
+        self, round_: StartRound, connection: Connection, settings: Settings, clock: Clock, shutdown: Shutdown
+    ) -> None:
+        self._round = round_
+        self._connection = connection
+        self._settings = settings
+        self._clock = clock
+        self._shutdown = shutdown
+        self._changes = Changes()
+        self._reasons: list[StopReason] = []
+        """To stop, as the controller has ordered them."""
+        self._reasons_given: set[StopReason] = set()
+        self._for_workers: list[Message] = []
+        self.group: WorkerGroup | None = None
+
+    def stop(self, reason: StopReason) -> None:
+        self._reasons.append(reason)
+        self._changes.notify()
+
+    def tell_workers(self, message: Message) -> None:
+        """Now, or once they have started."""
+        self._for_workers.append(message)
+        if self.group:
+            self.group.tell(message)
+
+    def _has_index(self) -> bool:
+        return any(isinstance(each, FlytekitIndex) for each in self._for_workers)
+
+    async def run(self, launcher: Launcher, saves: Saves, on_start: Callable[[], None]) -> Report:
+        group = self.group = await first(launcher.start(self._round, self._connection.peer), self._give_up_start())
+        if group is None:
+            return Report(Loss.PREEMPTED if self._shutdown.is_requested else None)
+        for message in self._for_workers:
+            group.tell(message)
+        on_start()
+        report = await first(
+            self._attend(group), saves.keep_announcing(), self._watch_progress(group), self._ask_for_index(group)
+        )
+        await saves.announce()
+        self._announce_progress(group)
+        return report
+
+    async def end_alone(self) -> None:
+        """With the controller lost."""
+        if self.group is None:
+            return
+        if not self._shutdown.is_requested:
+            # They must be gone before the others go on without them.
+            await self.group.kill()
+            return
+        # That is no reason to cut this pod's own save short.
+        if not self._has_index():
+            self.group.tell(FlytekitIndex(error="this node has lost the controller"))
+        await self._stop(self.group, is_alone=True)
+
+    def _must_stop(self) -> bool:
+        return bool(self._reasons) or self._shutdown.is_requested
+
+    async def _give_up_start(self) -> None:
+        await first(self._changes.until(self._must_stop), self._shutdown.requested())
+        await asyncio.sleep(_ABANDON_START_AFTER)
+
+    async def _ask_for_index(self, group: WorkerGroup) -> None:
+        await group.index_wanted()
+        if not self._has_index():
+            self._connection.send(IndexWanted())
+        await asyncio.Future()
+
+    def _announce_progress(self, group: WorkerGroup) -> None:
+        if progress := group.progress():
+            self._connection.send(Reported(progress))
+
+    async def _watch_progress(self, group: WorkerGroup) -> None:
+        while True:
+            # Another node's counts only if rank 0's reports nothing, and a job may have hundreds.
+            await asyncio.sleep(REMINDER_INTERVAL if self._round.node_rank else _PROGRESS_INTERVAL)
+            self._announce_progress(group)
+
+    async def _attend(self, group: WorkerGroup) -> Report:
+        returned: list[int] = []
+        while not self._must_stop():
+            returned = group.returned
+            if not group.alive and not group.failures:
+                await group.kill()
+                return Report(returned=returned, activity=group.activity())
+            await self._supervise(group, None)
+        dumps = await self._settle(group)
+        loss = None
+        if self._shutdown.is_requested:
+            # A machine that shuts down signals the workers too, so one that returned with the signal has not finished.
+            loss = Loss.PREEMPTED
+        else:
+            returned = group.returned
+        failures = group.failures
+        # Ranks that nothing has told to stop yet may still come to their end.
+        may_have_finished = await self._stop(group)
+        return Report(loss, group.returned if may_have_finished else returned, failures, dumps)
+
+    async def _supervise(self, group: WorkerGroup, timeout: float | None) -> None:
+        """Tells the controller of any new kind of failure, and waits for the next change."""
+        reason = _reason_to_stop({failure.kind for failure in group.failures})
+        if reason and reason not in self._reasons_given:
+            self._reasons_given.add(reason)
+            self._connection.send(StopRound(reason))
+        await self._next_change(group, timeout)
+
+    async def _next_change(self, group: WorkerGroup, timeout: float | None) -> None:
+        seen = (len(self._reasons), self._shutdown.is_requested, self._shutdown.is_urgent)
+
+        def has_news() -> bool:
+            return seen != (len(self._reasons), self._shutdown.is_requested, self._shutdown.is_urgent)
+
+        await first(group.changed(), self._changes.until(has_news, timeout), self._shutdown.until(has_news))
+
+    async def _settle(self, group: WorkerGroup) -> list[StackDump]:
+        """Waits for the cause of the round's end to show itself. If it does not, looks where the ranks are."""
+        since = self._clock.monotonic()
+        while group.running and not self._shutdown.is_requested:
+            left = since + min(_SETTLE.get(reason, 0) for reason in self._reasons) - self._clock.monotonic()
+            if left <= 1e-3:
+                break
+            await self._supervise(group, left)
+        is_explained = self._shutdown.is_requested or {StopReason.FAULT, *_MAY_SAVE} & {*self._reasons}
+        return await group.stack_dumps() if group.running and not is_explained else []
+
+    async def _stop(self, group: WorkerGroup, is_alone: bool = False) -> bool:
+        is_unsignalled = group.terminate(self._may_save())
+        await first(self._await_exit(group), self._agree_on_stop(group, is_alone))
+        await group.kill()
+        return is_unsignalled
+
+    async def _agree_on_stop(self, group: WorkerGroup, is_alone: bool) -> None:
+        if self._may_save():
+            counted = await group.count_calls()
+            if is_alone:
+                group.tell(StopAt(counted.calls + 1))
+            else:
+                self._connection.send(counted)
+        await asyncio.Future()
+
+    def _may_save(self) -> bool:
+        return self._shutdown.is_requested or bool(_MAY_SAVE & {*self._reasons[:1]})
+
+    async def _await_exit(self, group: WorkerGroup) -> None:
+        since = self._clock.monotonic()
+        while group.alive and (left := since + self._grace() - self._clock.monotonic()) > 1e-3:
+            await self._next_change(group, None if math.isinf(left) else left)
+        if group.alive and self._grace() not in (0, _FAULT_GRACE):
+            log.warning("The grace period of %g s has run out, so the workers are killed.", self._grace())
+
+    def _grace(self) -> float:
+        if self._shutdown.is_urgent:
+            return 0
+        if self._shutdown.is_requested and self._settings.in_pod:
+            # Only the kubelet knows the pod's real grace period, and it will enforce it.
+            return math.inf
+        return self._settings.grace if self._may_save() else _FAULT_GRACE
+
+
+def _reason_to_stop(kinds: set[Kind]) -> StopReason | None:
+    if kinds - _REASONS.keys():
+        return StopReason.FAULT
+    return next((reason for kind, reason in _REASONS.items() if kind in kinds), None)

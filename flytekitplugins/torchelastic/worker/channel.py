@@ -1,0 +1,109 @@
+"""A worker's end of the socket to its agent. Any thread, a signal handler and a forked child may use it.
+
+A signal handler must not wait for a lock that the code it has interrupted holds. So a thread of its own does each of
+the writing and the reading, and callers reach those through `SimpleQueue`, which is reentrant.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import socket
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ..core.protocol import Message
+from ..errors import RetryableError
+from .protocol import NEW_SOCKET
+
+_M = TypeVar("_M", bound=Message)
+
+
+class _Socket:
+    """One process's."""
+
+    def __init__(self, connected: socket.socket) -> None:
+        connected.set_inheritable(False)
+        connected.setblocking(True)
+        self._socket = connected
+        self.pid = os.getpid()
+        self.is_closed = False
+        self.latest: dict[type, Any] = {}
+        self.waiters: set[queue.SimpleQueue[None]] = set()
+        self.outbox: queue.SimpleQueue[tuple[bytes, queue.SimpleQueue[None]]] = queue.SimpleQueue()
+        threading.Thread(target=self._read, name="elastic-read", daemon=True).start()
+        threading.Thread(target=self._write, name="elastic-write", daemon=True).start()
+
+    def _read(self) -> None:
+        # Not `makefile`: a child would inherit that buffer with its lock taken.
+        rest = b""
+        with contextlib.suppress(OSError):
+            while data := self._socket.recv(2**18):
+                *lines, rest = (rest + data).split(b"\n")
+                for message in map(Message.decode, lines):
+                    self.latest[type(message)] = message
+                self._wake()
+        self.is_closed = True
+        self._wake()
+
+    def _wake(self) -> None:
+        for waiter in self.waiters.copy():
+            waiter.put(None)
+
+    def _write(self) -> None:
+        while True:
+            data, sent = self.outbox.get()
+            # With its agent gone, this process is about to be killed.
+            with contextlib.suppress(OSError):
+                self._socket.sendall(data)
+            sent.put(None)
+
+    def for_child(self) -> _Socket:
+        ours, agents = socket.socketpair()
+        with agents, contextlib.suppress(OSError):
+            socket.send_fds(self._socket, [NEW_SOCKET], [agents.fileno()])
+        return _Socket(ours)
+
+
+class Channel:
+    """Each message from the agent replaces the last of its kind. A child gets them all again."""
+
+    def __init__(self, fd: int) -> None:
+        self._socket = _Socket(socket.socket(fileno=fd))
+
+    def _own_socket(self) -> _Socket:
+        if self._socket.pid != os.getpid():
+            self._socket = self._socket.for_child()
+        return self._socket
+
+    def send(self, message: Message) -> None:
+        """When it returns, the agent gets the message even if this process dies."""
+        sent: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._own_socket().outbox.put((message.encode(), sent))
+        sent.get()
+
+    def latest(self, kind: type[_M]) -> _M | None:
+        return self._own_socket().latest.get(kind)
+
+    def receive(self, kind: type[_M]) -> _M:
+        """The latest message of a kind, once there is one."""
+        self.wait(lambda: self.latest(kind))
+        return self._own_socket().latest[kind]
+
+    def wait(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        """For a condition on the latest messages. False if none has come for `timeout` seconds."""
+        own = self._own_socket()
+        woken: queue.SimpleQueue[None] = queue.SimpleQueue()
+        own.waiters.add(woken)
+        try:
+            while not condition():
+                if own.is_closed:
+                    raise RetryableError("This worker has lost its agent.")
+                woken.get(timeout=timeout)
+        except queue.Empty:
+            return False
+        finally:
+            own.waiters.discard(woken)
+        return True
