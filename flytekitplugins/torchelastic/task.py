@@ -29,8 +29,8 @@ from .core.settings import replaces_pods, safe_backoff_limit
 from .errors import ConfigWarning
 from .flyte import _flytekit, overrides, review, run
 from .flyte.definition import Definition
+from .flyte.guard import ResultGuard
 from .flyte.resolver import ElasticResolver, encode
-from .flyte.result import ResultGuard
 from .spec import pod, values, variables
 
 _MOST_SIBLINGS = 1000

@@ -39,9 +39,10 @@ from . import _flytekit, watching
 from .context import TaskContext
 from .definition import Definition
 from .environment import share_machine, task_environment
+from .error_file import error_of
+from .guard import ResultGuard
 from .node_thread import NodeThread, checkpoint_prefix
 from .patches import active_patch
-from .result import ResultGuard, error_of
 from .settings import in_pod, make_settings, node_name
 
 _BLOB_CLIENTS = {"s3": "s3fs", "gs": "gcsfs", "abfs": "adlfs", "abfss": "adlfs"}

@@ -12,39 +12,24 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from flyteidl.core.errors_pb2 import ContainerError, ErrorDocument
 from flytekit import FlyteContext
-from flytekit.extend import IgnoreOutputs
 
 from ..agent.interfaces import Launcher
 from ..config import Elastic
 from ..controller import failure_policy
-from ..core import text
-from ..core.records import Failure, History, Kind, NodeInfo
+from ..core.records import Failure, NodeInfo
 from ..core.settings import Settings
-from ..diagnosis import failure
-from ..errors import ElasticError, JoinTimeoutError, RetryableError, WorkerError, WorkerLostError
+from ..errors import ElasticError, RetryableError
 from . import _flytekit
+from .error_file import error_of, read_startup_failure, write_error
+from .import_exits import guarding_exits
 from .node_thread import TERMINATED, NodeThread, checkpoint_prefix, link_attempts
 from .restarts import StartMark
 from .settings import in_pod, make_settings, node_name
-
-
-def error_of(history: History, settings: Settings) -> ElasticError:
-    cause = history.cause
-    kind = {
-        Kind.EXCEPTION: WorkerError,
-        Kind.EXIT: WorkerError,
-        Kind.RECOVERABLE: RetryableError,
-        Kind.BAD_SETUP: ElasticError,
-        Kind.BAD_NODE: RetryableError,
-        Kind.ABSENT: JoinTimeoutError,
-    }.get(cause.kind, WorkerLostError)
-    return kind(failure.message(history, settings), cause.time or None, cause.code, cause.rank or 0, cause.exit_code)
 
 
 class ResultGuard:
@@ -87,32 +72,8 @@ class ResultGuard:
             self._mark.remove()
         sys.exit(TERMINATED)
 
-    @contextlib.contextmanager
-    def importing(self) -> Iterator[None]:
-        """The user's module may exit while it is imported, as a SIGTERM handler of its own would make it."""
-        pid, exit_now = os.getpid(), os._exit
-        os._exit = lambda code: exit_now(code or TERMINATED * (os.getpid() == pid))  # type: ignore[assignment]
-        # Python writes the number of each signal here, whichever handler takes it.
-        signals, wake = os.pipe()
-        os.set_blocking(wake, False)
-        previous = signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-        try:
-            yield
-        except SystemExit as exit_:
-            os.write(wake, b"\0")
-            if signal.SIGTERM not in os.read(signals, 2**16):
-                raise ElasticError(
-                    f"The task's module called sys.exit({exit_.code!r}) while it was imported."
-                ) from exit_
-            self._leave()
-        except IgnoreOutputs as error:
-            raise ElasticError("The task's module raised IgnoreOutputs while it was imported.") from error
-        finally:
-            os._exit = exit_now
-            signal.set_wakeup_fd(previous)
-            os.close(signals)
-            os.close(wake)
-            signal.signal(signal.SIGTERM, self._leave)
+    def importing(self) -> contextlib.AbstractContextManager[None]:
+        return guarding_exits(self._leave)
 
     def __reduce__(self) -> tuple:
         """A lazy input takes the provider along to the workers, which get its plain method."""
@@ -136,7 +97,7 @@ class ResultGuard:
             if self._settings.endpoint and self._node_thread is None:
                 self._report_startup_failure(error_file)
             if error_file and self.error:
-                _write_error(error_file, self.error)
+                write_error(error_file, self.error)
             if self._node_thread:
                 files = (each for each in folder.rglob("*") if each.is_file())
                 if not self._node_thread.store(
@@ -150,25 +111,9 @@ class ResultGuard:
     def _report_startup_failure(self, error_file: Path | None) -> None:
         """The import or the inputs have failed. Whether that ends the job is for the controller to say."""
         assert error_file
-        error = ErrorDocument.FromString(error_file.read_bytes()).error
-        trace, _, message = text.redact(error.message).rpartition("\nMessage:\n")
-        problem = Failure(
-            Kind.BAD_NODE if error.kind == ContainerError.RECOVERABLE else Kind.BAD_SETUP,
-            text.clip([f"{self._name}: {' '.join(message.split())}"], 1)[0],
-            node=self._name,
-            detail="\n".join(text.clip([line[4:] for line in trace.splitlines()[2:] if line], 20, head=1)),
-        )
+        problem = read_startup_failure(error_file, self._name)
         state = self.join(self._settings, [(NodeInfo(self._name, 0), self._crash_loop or problem)]).run()
         if state is None:
             raise SystemExit(0)
         if state.history.cause != problem:
             self.error = error_of(state.history, self._settings)
-
-
-def _write_error(file: Path, error: ElasticError) -> None:
-    """flytekit's own wording opens with our frames, and has the message twice."""
-    document = ErrorDocument.FromString(file.read_bytes())
-    document.error.message, document.error.code = str(error), error.error_code
-    is_retryable = isinstance(error, RetryableError)
-    document.error.kind = ContainerError.RECOVERABLE if is_retryable else ContainerError.NON_RECOVERABLE
-    file.write_bytes(document.SerializeToString())

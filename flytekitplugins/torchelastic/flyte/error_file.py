@@ -1,0 +1,47 @@
+"""Between a job's history, the error that the task raises, and the file in which Flyte reads that."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from flyteidl.core.errors_pb2 import ContainerError, ErrorDocument
+
+from ..core import text
+from ..core.records import Failure, History, Kind
+from ..core.settings import Settings
+from ..diagnosis import failure
+from ..errors import ElasticError, JoinTimeoutError, RetryableError, WorkerError, WorkerLostError
+
+
+def error_of(history: History, settings: Settings) -> ElasticError:
+    cause = history.cause
+    kind = {
+        Kind.EXCEPTION: WorkerError,
+        Kind.EXIT: WorkerError,
+        Kind.RECOVERABLE: RetryableError,
+        Kind.BAD_SETUP: ElasticError,
+        Kind.BAD_NODE: RetryableError,
+        Kind.ABSENT: JoinTimeoutError,
+    }.get(cause.kind, WorkerLostError)
+    return kind(failure.message(history, settings), cause.time or None, cause.code, cause.rank or 0, cause.exit_code)
+
+
+def read_startup_failure(file: Path, node: str) -> Failure:
+    """From the error that flytekit has written when the import or the inputs failed."""
+    error = ErrorDocument.FromString(file.read_bytes()).error
+    trace, _, message = text.redact(error.message).rpartition("\nMessage:\n")
+    return Failure(
+        Kind.BAD_NODE if error.kind == ContainerError.RECOVERABLE else Kind.BAD_SETUP,
+        text.clip([f"{node}: {' '.join(message.split())}"], 1)[0],
+        node=node,
+        detail="\n".join(text.clip([line[4:] for line in trace.splitlines()[2:] if line], 20, head=1)),
+    )
+
+
+def write_error(file: Path, error: ElasticError) -> None:
+    """flytekit's own wording opens with our frames, and has the message twice."""
+    document = ErrorDocument.FromString(file.read_bytes())
+    document.error.message, document.error.code = str(error), error.error_code
+    is_retryable = isinstance(error, RetryableError)
+    document.error.kind = ContainerError.RECOVERABLE if is_retryable else ContainerError.NON_RECOVERABLE
+    file.write_bytes(document.SerializeToString())
