@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.metadata
 import os
 from typing import Any
 
@@ -60,6 +61,17 @@ class WorkerError(ElasticError, FlyteUserRuntimeException, RuntimeError):
 
 class WorkerLostError(RetryableError, WorkerError):
     """A worker was killed, hung or lost its node. The stock plugin raises `WorkerError`'s base for that."""
+
+
+class UnsupportedVersionError(ElasticError):
+    """A library has moved a private name whose loss would otherwise go unnoticed."""
+
+    @classmethod
+    def of(cls, package: str, problem: str) -> UnsupportedVersionError:
+        return cls(
+            f"{package} {importlib.metadata.version(package)} is not supported by this version of "
+            f"flytekitplugins-torchelastic: {problem}. Upgrade the plugin, or install an earlier {package}."
+        )
 
 
 class BlobStoreError(RetryableError):

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .flyte import callbacks
+from .flyte import _lightning, callbacks
 from .flyte.checkpoints import get_checkpoint
 from .worker import saving
 from .worker.reporting import report
@@ -44,7 +44,21 @@ def _set_random_states(states: dict[str, Any]) -> None:
         torch.cuda.set_rng_state(states["cuda"])
 
 
-class FlyteCheckpoint(ModelCheckpoint):
+def _set_epoch(loader: Any, epoch: int) -> None:
+    samplers: list[Any] = [getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)]
+    for sampler in samplers + [getattr(each, "sampler", None) for each in samplers]:
+        if hasattr(sampler, "set_epoch"):
+            sampler.set_epoch(epoch)
+
+
+def _remove(path: str) -> None:
+    if os.path.isdir(path):
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        Path(path).unlink(missing_ok=True)
+
+
+class FlyteCheckpoint(_lightning.CheckpointHooks, ModelCheckpoint):
     """A `ModelCheckpoint` that also stores what a resume needs, each time that it is due and before a node goes.
 
     checkpoints = FlyteCheckpoint(monitor="val_loss")
@@ -98,7 +112,7 @@ class FlyteCheckpoint(ModelCheckpoint):
         checkpoint["has_stopped_early"] = trainer.should_stop
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        self._loaders = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader")
+        self._loaders = _lightning.saved_loader_states(checkpoint)
         if self._is_own and trainer.state.fn == "fit":
             trainer.should_stop = checkpoint.get("has_stopped_early", False)
 
@@ -113,10 +127,10 @@ class FlyteCheckpoint(ModelCheckpoint):
         super().on_train_start(trainer, pl_module)
         callbacks.only_note_sigterm(self._users_handler)
         callbacks.begin_training(self, trainer.global_step, self._has_restored, "ckpt_path")
-        if timeout := getattr(trainer.strategy, "_timeout", None):
+        if timeout := _lightning.collective_timeout(trainer):
             callbacks.note_timeout(timeout.total_seconds(), "DDPStrategy(timeout=timedelta(minutes=10))")
         if self._restored and trainer.ckpt_path == str(self._restored / _RESUME):
-            self._last_global_step_saved = trainer.global_step
+            self.skip_checkpoint_of(trainer.global_step)
             self._resume_data(trainer, self._restored / f"rank-{trainer.global_rank}-of-{trainer.world_size}.pt")
         if should_stop():
             raise SystemExit
@@ -124,55 +138,46 @@ class FlyteCheckpoint(ModelCheckpoint):
     def _resume_data(self, trainer: Any, own_file: Path) -> None:
         """Lightning restores no random state, and would begin the loader again, whatever batch it goes on from."""
         own = torch.load(own_file, "cpu", weights_only=False) if own_file.exists() else {}
-        loop = trainer.fit_loop
-        fetcher, loaders, batches = loop._data_fetcher, loop._combined_loader.flattened, loop.epoch_loop.batch_progress
-        done, epoch = batches.current.processed, loop.epoch_progress.current.processed
-        is_mid_epoch = loop.epoch_progress.current.started > epoch
+        loop = _lightning.FitLoop(trainer)
         self._at_epochs_start = own.get("epoch", {})
-        is_stateful = self._loaders and all(hasattr(each, "load_state_dict") for each in loaders)
+        is_stateful = self._loaders and all(hasattr(each, "load_state_dict") for each in loop.loaders)
         if own:
-            _set_random_states(own["epoch" if is_mid_epoch else "now"])
-        for sampler in (getattr(each, name, None) for each in loaders for name in ("sampler", "batch_sampler")):
-            for each in (sampler, getattr(sampler, "sampler", None)):
-                getattr(each, "set_epoch", int)(epoch)
-        if is_stateful and is_mid_epoch:
-            loop._combined_loader._load_state_dicts(self._loaders)
-        if epoch or is_stateful:
-            iter(fetcher)
-        if not is_mid_epoch:
+            _set_random_states(own["epoch" if loop.is_mid_epoch else "now"])
+        for loader in loop.loaders:
+            _set_epoch(loader, loop.epochs_done)
+        if is_stateful and loop.is_mid_epoch:
+            loop.load_loader_states(self._loaders)
+        if loop.epochs_done or is_stateful:
+            loop.restart_loaders()
+        if not loop.is_mid_epoch:
             self._pending_epoch_start = own.get("now")
             # The checkpoint of an epoch's end is written before these have had their turn.
             if own and not trainer.should_stop:
                 trainer.callback_metrics.update(own["metrics"])
-                loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+                loop.step_epoch_schedulers()
             return
         if not is_stateful:
-            for _ in zip(range(done), iter(fetcher.__next__, None), strict=False):
-                pass
-            # Lightning adds the batches that are done.
-            fetcher.fetched -= done
+            loop.skip_batches_done()
         if own:
             _set_random_states(own["now"])
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._at_epochs_start, self._pending_epoch_start = self._pending_epoch_start or _random_states(), None
 
-    def _save_topk_checkpoint(self, trainer: Any, monitor_candidates: dict[str, Any]) -> None:
+    def on_checkpoint_due(self) -> None:
         self._is_due = True
-        super()._save_topk_checkpoint(trainer, monitor_candidates)
 
-    def _save_checkpoint(self, trainer: Any, filepath: str) -> None:
-        super()._save_checkpoint(trainer, filepath)
-        self._just_written = "" if self.save_weights_only or "://" in filepath else filepath
+    def on_checkpoint_written(self, path: str) -> None:
+        self._just_written = "" if self.save_weights_only or "://" in path else path
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self._just_written, loop = "", trainer.fit_loop
+        self._just_written = ""
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
         self._report(trainer)
         self._is_stopping = should_stop()
         # A resume would skip the validation or the end of the epoch that comes next, and lose gathered gradients.
-        is_validated = loop.epoch_loop._should_check_val_fx(loop._data_fetcher)
-        if not (trainer.is_last_batch or is_validated or loop._should_accumulate()):
+        loop = _lightning.FitLoop(trainer)
+        if not (trainer.is_last_batch or loop.validates_next or loop.is_accumulating):
             self._store(trainer)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
@@ -180,16 +185,17 @@ class FlyteCheckpoint(ModelCheckpoint):
         super().on_validation_end(trainer, pl_module)
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._report(trainer)
-            if not (trainer.is_last_batch or trainer.fit_loop._should_accumulate()):
+            if not (trainer.is_last_batch or _lightning.FitLoop(trainer).is_accumulating):
                 self._store(trainer)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._just_written = ""
         super().on_train_epoch_end(trainer, pl_module)
         self._store(trainer)
-        if self._restored and trainer.fit_loop.restarting:
+        loop = _lightning.FitLoop(trainer)
+        if self._restored and loop.is_restarting:
             # Lightning leaves them out in an epoch that it has resumed.
-            trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+            loop.step_epoch_schedulers()
 
     def _report(self, trainer: Any) -> None:
         # These are on the GPU still, unlike those of the progress bar.
@@ -220,7 +226,7 @@ class FlyteCheckpoint(ModelCheckpoint):
         if trainer.local_rank == 0:
             shutil.rmtree(folder)
             if not self._just_written:
-                shutil.rmtree(written, ignore_errors=True) if os.path.isdir(written) else Path(written).unlink(True)
+                _remove(written)
         if self._is_stopping:
             raise SystemExit
 

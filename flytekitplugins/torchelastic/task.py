@@ -72,7 +72,7 @@ class ElasticTask(_flytekit.FixedConfig, PythonFunctionTask):
     @property
     def name(self) -> str:  # type: ignore[override]
         """Flyte refuses two tasks of one name, so a second one of a function is named after its variable or config."""
-        if self.origin is not self or not hasattr(self, "_task_function") or not self.shares_function:
+        if self.origin is not self or not _flytekit.has_function(self) or not self.shares_function:
             return super().name
         named = list(vars(sys.modules.get(self.instantiated_in or "", sys)).copy().values())
         containers = (each for each in named if type(each) in (dict, list, tuple) and len(each) <= _MOST_SIBLINGS)

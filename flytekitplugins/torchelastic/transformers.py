@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import signal
 import threading
@@ -13,7 +12,7 @@ from typing import Any
 import torch.distributed as dist
 from transformers import TrainerCallback
 
-from .flyte import callbacks
+from .flyte import _transformers, callbacks
 from .flyte.checkpoints import at_fallback, get_checkpoint
 from .worker import saving
 from .worker.reporting import report
@@ -25,17 +24,6 @@ __all__ = ["FlyteCheckpoint"]
 def _barrier() -> None:
     if dist.is_initialized():
         dist.barrier()
-
-
-def _trainer_state(folder: Path) -> dict[str, Any]:
-    return json.loads((folder / "trainer_state.json").read_text())
-
-
-def _is_past_its_end(folder: Path) -> bool:
-    """Resumed from the end of its training, the Trainer takes another step unless it has also finished its epochs."""
-    state = _trainer_state(folder)
-    control = state["stateful_callbacks"].get("TrainerControl", {}).get("args", {})
-    return bool(control.get("should_training_stop")) and state["epoch"] < state["num_train_epochs"]
 
 
 class FlyteCheckpoint(TrainerCallback):
@@ -54,12 +42,12 @@ class FlyteCheckpoint(TrainerCallback):
         """What `resume_from_checkpoint=` takes. `fallback` is as for `get_checkpoint`."""
         self._has_restored = True
         for checkpoint in callbacks.own_checkpoints():
-            if not _is_past_its_end(folder := checkpoint.download()):
-                self._saved = _trainer_state(folder)
+            if not _transformers.is_past_its_end(folder := checkpoint.download()):
+                self._saved = _transformers.trainer_state(folder)
                 return str(folder)
             callbacks.say(f"Training had ended at step {checkpoint.step}, so the steps up to that are done again.")
         for checkpoint in at_fallback(fallback)[-1:]:
-            self._saved, self._is_another_jobs = _trainer_state(folder := checkpoint.download()), True
+            self._saved, self._is_another_jobs = _transformers.trainer_state(folder := checkpoint.download()), True
             return str(folder)
         return None
 
@@ -91,8 +79,7 @@ class FlyteCheckpoint(TrainerCallback):
         # The timer of Transformers' own handler would stop each rank at another step.
         self._handler = signal.getsignal(signal.SIGTERM)
         callbacks.only_note_sigterm(None if getattr(args, "enable_jit_checkpoint", False) else self._handler)
-        files = Path(args.output_dir).glob("checkpoint-*/**/*")
-        self._found = {file: file.stat().st_mtime_ns for file in files if file.is_file()}
+        self._found = {file: file.stat().st_mtime_ns for file in _transformers.checkpoint_files(args.output_dir)}
         if should_stop():
             raise SystemExit
 
@@ -115,7 +102,7 @@ class FlyteCheckpoint(TrainerCallback):
         control.should_save |= self._is_stopping
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
+        folder = _transformers.checkpoint_folder(args.output_dir, state.global_step)
         if saving.current:
             _barrier()
             self._remove_stale_files(folder)
@@ -135,11 +122,11 @@ class FlyteCheckpoint(TrainerCallback):
                     file.unlink()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
-        if "train_runtime" not in logs:
+        if not _transformers.is_last_log(logs):
             report(state.global_step, **{name: each for name, each in logs.items() if _is_charted(name, each)})
         elif saving.current and state.best_global_step and (best := get_checkpoint(tag=callbacks.BEST)):
             # This is the last event before the best model is loaded, which only rank 0's node had, or one that is gone.
-            folder = state.best_model_checkpoint = os.path.join(args.output_dir, f"checkpoint-{best.step}")
+            folder = state.best_model_checkpoint = str(_transformers.checkpoint_folder(args.output_dir, best.step))
             callbacks.once_a_node(best.uri, lambda: callbacks.copy_into_place(best.download(), folder))
             _barrier()
 

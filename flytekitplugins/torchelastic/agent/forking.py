@@ -18,6 +18,7 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn
 
+from ..core import _torch
 from ..diagnosis import gpus
 from ..worker import ending, variables
 from ..worker import main as worker
@@ -25,8 +26,8 @@ from . import processes
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-# The first optimizer imports torch._dynamo, which takes seconds.
-_ALWAYS_PRELOADED = ("torch", "torch.distributed", "torch._dynamo")
+# The first optimizer imports the compiler, which takes seconds.
+_ALWAYS_PRELOADED = ("torch", "torch.distributed", _torch.COMPILER_MODULE)
 KILL_PATIENCE = 4.0
 _MOST_FDS = 4
 

@@ -11,10 +11,11 @@ from dataclasses import dataclass, field
 
 import psutil
 
+from ..core import _cpython, _torch
+
 # torch's waits 2 s for new clients first.
 _CLEANER_PATIENCE = 3.5
-_CLEANERS = ("resource_tracker import main", "torch_shm_manager")
-_HELPERS = ("from multiprocessing.spawn import", "from multiprocessing.forkserver import")
+_CLEANERS = (_cpython.CLEANER_COMMAND, _torch.CLEANER_COMMAND)
 
 
 @dataclass
@@ -74,7 +75,7 @@ def descendants(root: int, workers: Collection[int] = ()) -> Descendants:
         is_fork = own == commands.get(parent) or (parent == root and "torchelastic.worker.main" in own)
         if any(sign in own for sign in _CLEANERS):
             found.cleaners.append(process)
-        elif is_fork or any(sign in own for sign in _HELPERS) or parent in starts_helpers:
+        elif is_fork or any(sign in own for sign in _cpython.HELPER_COMMANDS) or parent in starts_helpers:
             found.helpers.append(process)
             # What a shell's fork starts is a program, but what a DataLoader's worker starts is not.
             if "python" in own or parent in workers or parent in starts_helpers:

@@ -8,6 +8,8 @@ import pickle
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ..core import _torch
+
 Keys = tuple[Any, ...]
 SPARSE = "a sparse tensor"
 
@@ -92,9 +94,8 @@ def unwrap(state: Mapping[str, Any]) -> dict[str, Any]:
 def parameter_names(state: Mapping[str, Any]) -> dict[Any, str]:
     import torch
 
-    wrappers = ("module", "_orig_mod", "_checkpoint_wrapped_module")
     return {
-        parameter: ".".join(part for part in name.split(".") if part not in wrappers)
+        parameter: ".".join(part for part in name.split(".") if part not in _torch.WRAPPER_ATTRIBUTES)
         for model in leaves(state)
         if isinstance(model, torch.nn.Module)
         for name, parameter in model.named_parameters()

@@ -11,11 +11,21 @@ import importlib.util
 import os
 import pickle
 import sys
+import traceback
 from collections.abc import Callable
 from datetime import timedelta
+from types import FrameType
 from typing import Any
 
+from ..errors import UnsupportedVersionError
 from .records import Pending
+
+COMPILER_MODULE = "torch._dynamo"
+CLEANER_COMMAND = "torch_shm_manager"
+WRAPPER_ATTRIBUTES = ("module", "_orig_mod", "_checkpoint_wrapped_module")
+"""Where DDP, `torch.compile` and activation checkpointing keep the module that they wrap."""
+_WAITING_FILES = tuple(os.path.join("torch", "distributed", name) for name in ("distributed_c10d.py", "rendezvous.py"))
+_DDP_SETUP = ("_verify_param_shape_across_processes", "_sync_params_and_buffers")
 
 
 def _c10d() -> Any:
@@ -25,7 +35,34 @@ def _c10d() -> Any:
 
 
 def set_default_collective_timeout(seconds: float) -> None:
-    _c10d().default_pg_timeout = _c10d().default_pg_nccl_timeout = timedelta(seconds=seconds)
+    c10d = _c10d()
+    timeout = c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = timedelta(seconds=seconds)
+    default_of = getattr(c10d, "_get_default_timeout", None)
+    if default_of is None or any(default_of(backend) != timeout for backend in ("gloo", "nccl")):
+        raise UnsupportedVersionError.of("torch", "collective_timeout would have no effect, unless it is None")
+
+
+def is_in_ddp_setup(frame: FrameType) -> bool:
+    return frame.f_code.co_name in _DDP_SETUP
+
+
+def is_in_distributed_call(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.endswith(_WAITING_FILES)
+
+
+def _distributed_calls(innermost: FrameType) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_stack(innermost) if is_in_distributed_call(frame)]
+
+
+def is_joining_all_ranks(frame: FrameType) -> bool:
+    joins = (each for each in _distributed_calls(frame) if each.f_code.co_name == "init_process_group")
+    return any(str(each.f_locals.get("world_size")) in ("-1", os.environ["WORLD_SIZE"]) for each in joins)
+
+
+def timeouts_given(frame: FrameType) -> list[timedelta]:
+    """To the calls that are under way."""
+    given = (each.f_locals.get("timeout") for each in _distributed_calls(frame))
+    return [each for each in given if isinstance(each, timedelta)]
 
 
 def keep_gloo_groups_of_ddp() -> None:

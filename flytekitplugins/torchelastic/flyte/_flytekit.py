@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 from flytekit import ExecutionParameters, PodTemplate
 from flytekit.core.data_persistence import FileAccessProvider
 from flytekit.core.node import Node
+from flytekit.core.workflow import PythonFunctionWorkflow
 from flytekit.types.directory import FlyteDirectory
 from flytekit.types.file import FlyteFile
 from fsspec.utils import get_protocol
 
 from ..core.retry import remote_call, retrying
+from ..errors import UnsupportedVersionError
+
+_COMPILE = inspect.unwrap(PythonFunctionWorkflow.compile).__code__
+_EXECUTE = inspect.unwrap(PythonFunctionWorkflow.execute).__code__
 
 
 class FixedConfig:
@@ -50,8 +57,38 @@ def template_override(node: Node) -> PodTemplate | None:
 
 def checkpoint_paths(params: ExecutionParameters) -> tuple[str | None, str | None]:
     """Where this attempt saves, and where the one before it did."""
-    checkpoint = params._checkpoint
-    return getattr(checkpoint, "_checkpoint_dest", None), getattr(checkpoint, "_checkpoint_src", None)
+    try:
+        checkpoint = params._checkpoint
+        if not type(checkpoint).__module__.startswith("flytekit."):
+            # There is none, or it is a worker's or a test's own.
+            return None, None
+        return checkpoint._checkpoint_dest, checkpoint._checkpoint_src
+    except AttributeError as error:
+        raise UnsupportedVersionError.of("flytekit", f"a retry would not find its checkpoints ({error})") from None
+
+
+def check_last_upload() -> None:
+    """The guard stands in `put_data`, so that must be how a pod's outputs and errors reach Flyte."""
+    from flytekit.bin import entrypoint
+
+    dispatch = getattr(entrypoint, "_dispatch_execute", None)
+    if dispatch is None or not {"put_data", "engine_dir"} <= set(inspect.unwrap(dispatch).__code__.co_names):
+        raise UnsupportedVersionError.of("flytekit", "any one pod could report the result of the whole job")
+
+
+def has_function(task: Any) -> bool:
+    """flytekit asks a task for its name before it has set this."""
+    return hasattr(task, "_task_function")
+
+
+def compiled_workflow(frame: FrameType) -> Any:
+    """The workflow that this frame compiles, if it is such a one."""
+    return frame.f_locals["self"] if frame.f_code is _COMPILE else None
+
+
+def executed_workflow(frame: FrameType) -> tuple[Any, dict[str, Any]] | None:
+    """The workflow whose body this frame runs, and its inputs, if it is such a one."""
+    return (frame.f_locals["self"], frame.f_locals["kwargs"]) if frame.f_code is _EXECUTE else None
 
 
 def stats_tags(stats: Any) -> dict[str, str]:

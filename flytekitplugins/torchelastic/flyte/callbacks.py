@@ -72,4 +72,7 @@ def copy_into_place(source: Path, target: str) -> None:
         os.replace(draft, to)
 
     os.makedirs(os.path.dirname(os.path.abspath(target)), exist_ok=True)
-    shutil.copytree(source, target, copy_function=copy, dirs_exist_ok=True) if source.is_dir() else copy(source, target)
+    if source.is_dir():
+        shutil.copytree(source, target, copy_function=copy, dirs_exist_ok=True)
+    else:
+        copy(source, target)

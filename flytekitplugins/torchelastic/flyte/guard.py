@@ -16,11 +16,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+import flytekit
 from flytekit import FlyteContext
 
 from ..agent.interfaces import Launcher
 from ..config import Elastic
 from ..controller import failure_policy
+from ..core.log import log
 from ..core.records import Failure, NodeInfo
 from ..core.settings import Settings
 from ..errors import ElasticError, RetryableError
@@ -41,6 +43,9 @@ class ResultGuard:
         self._node_thread: NodeThread | None = None
         self.error: ElasticError | None = None
         self._name = node_name(self._settings)
+        self._is_leaving = False
+        if self._settings.endpoint:
+            _flytekit.check_last_upload()
         self._mark = (
             StartMark(ctx.user_space_params.output_metadata_prefix, self._name) if self._settings.endpoint else None
         )
@@ -52,6 +57,8 @@ class ResultGuard:
             # Before the user's import, which may end the attempt. The controller tries again.
             with contextlib.suppress(Exception):
                 link_attempts(ctx, self._checkpoints)
+        if self._settings.endpoint:
+            atexit.register(self._refuse_unearned_exit, os.getpid())
 
     @classmethod
     def of(cls, ctx: FlyteContext, config: Elastic) -> ResultGuard | None:
@@ -68,9 +75,22 @@ class ResultGuard:
         return guard
 
     def _leave(self, *_: object) -> NoReturn:
+        self._is_leaving = True
         if self._mark:
             self._mark.remove()
         sys.exit(TERMINATED)
+
+    def _refuse_unearned_exit(self, pid: int) -> None:
+        """If flytekit has gone round the guard, this process is about to exit 0, which would end the job."""
+        node = self._node_thread
+        is_accounted_for = self._is_leaving or (node and (node.has_result or node.has_given_up))
+        if os.getpid() == pid and not is_accounted_for:
+            log.error(
+                "This pod ends, though the job has no result, so it exits with 1. Unless an error above says why, "
+                "flytekit %s has stored one behind the plugin's back, and is not supported.",
+                flytekit.__version__,
+            )
+            os._exit(1)
 
     def importing(self) -> contextlib.AbstractContextManager[None]:
         return guarding_exits(self._leave)

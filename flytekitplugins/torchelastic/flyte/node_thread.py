@@ -56,6 +56,8 @@ class NodeThread:
         blobs, params, is_alone = Blobs(ctx.file_access), ctx.user_space_params, settings.endpoint is None
         outputs = params.output_metadata_prefix if settings.in_pod else None
         self._is_alone, self._shutdown, self._interrupted = is_alone, Shutdown(), False
+        self.has_given_up = False
+        """Whether this process exits with a code other than 0."""
         self._node = Node(
             settings,
             [Agent(uuid.uuid4().hex, node, launcher, settings, time, self._shutdown) for node, launcher in nodes],
@@ -74,9 +76,13 @@ class NodeThread:
         self._thread.start()
 
     @property
+    def has_result(self) -> bool:
+        return self._node.job_log.state.result is not None
+
+    @property
     def is_over(self) -> bool:
         """Whether this process ends because the job has, or because it was told to."""
-        return self._shutdown.is_requested or self._node.job_log.state.result is not None
+        return self._shutdown.is_requested or self.has_result
 
     @property
     def history(self) -> History:
@@ -102,15 +108,18 @@ class NodeThread:
 
     def _call(self, coroutine: Coroutine) -> Any:
         on_interrupt = signal.getsignal(signal.SIGINT)
-        with _handling([signal.SIGTERM] + [signal.SIGINT] * callable(on_interrupt), self._request_shutdown):
+        numbers = [signal.SIGTERM, signal.SIGINT] if callable(on_interrupt) else [signal.SIGTERM]
+        with _handling(numbers, self._request_shutdown):
             try:
                 return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
             except Leaving:
+                self.has_given_up = True
                 raise SystemExit(TERMINATED if self._shutdown.is_requested else 1) from None
             except Exception as error:
                 if self._is_alone:
                     raise
                 log.error("This pod cannot go on, and exits: %s", redact(f"{type(error).__name__}: {error}"))
+                self.has_given_up = True
                 raise SystemExit(1) from None
             finally:
                 if self._interrupted and callable(on_interrupt):

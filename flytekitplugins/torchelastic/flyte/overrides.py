@@ -18,7 +18,8 @@ from flytekit import FlyteContextManager
 from flytekit.core.node import Node
 from flytekit.core.workflow import PythonFunctionWorkflow
 
-_COMPILE, _EXECUTE = (inspect.unwrap(getattr(PythonFunctionWorkflow, name)).__code__ for name in ("compile", "execute"))
+from . import _flytekit
+
 _nodes: weakref.WeakKeyDictionary[Any, list[Node]] = weakref.WeakKeyDictionary()
 _runs: dict[FrameType, tuple[int, list[Node] | None]] = {}
 """For each body that is running: how many calls it has made, and its nodes."""
@@ -29,8 +30,8 @@ def _frames() -> Iterator[FrameType]:
 
 
 def note(node: Node) -> None:
-    if frame := next((each for each in _frames() if each.f_code is _COMPILE), None):
-        _nodes.setdefault(frame.f_locals["self"], []).append(node)
+    if workflow := next(filter(None, map(_flytekit.compiled_workflow, _frames())), None):
+        _nodes.setdefault(workflow, []).append(node)
 
 
 def _compiled(workflow: Any, inputs: dict[str, Any]) -> list[Node]:
@@ -47,14 +48,17 @@ def next_node() -> Node | None:
     frames, state = list(_frames()), FlyteContextManager.current_context().execution_state
     for ended in _runs.keys() - set(frames):
         del _runs[ended]
-    depth = next((place for place, each in enumerate(frames) if each.f_code is _EXECUTE), None)
+    depth = next((place for place, each in enumerate(frames) if _flytekit.executed_workflow(each)), None)
     if depth is None or not (state and state.is_local_execution()):
         return None
     body = frames[depth]
-    calls, nodes = _runs.get(body, (0, _nodes.get(body.f_locals["self"])))
+    executed = _flytekit.executed_workflow(body)
+    assert executed
+    workflow, inputs = executed
+    calls, nodes = _runs.get(body, (0, _nodes.get(workflow)))
     # Compiling runs the body a second time, so only where the code has such an override.
     if nodes is None and any(_has_override(each.f_code) for each in frames[:depth]):
-        nodes = _compiled(body.f_locals["self"], body.f_locals["kwargs"])
+        nodes = _compiled(workflow, inputs)
     _runs[body] = calls + 1, nodes
     return nodes[calls] if nodes and calls < len(nodes) else None
 

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import ctypes
 import gc
 import io
 import logging
-import multiprocessing.process
-import multiprocessing.resource_tracker
-import multiprocessing.util
 import os
 import sys
-import threading
 import time
 import traceback
-import weakref
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import psutil
+
+from ..core import _cpython
 
 
 def flush_streams() -> None:
@@ -28,25 +24,11 @@ def flush_streams() -> None:
             stream.flush()
 
 
-def forget_parents_clean_up() -> None:
-    """In a fork of the task's process. Its exit handlers and children are not this worker's."""
-    finalize: Any = weakref.finalize
-    multiprocessing_: Any = multiprocessing
-    atexit._clear()
-    for info in list(finalize._registry.values()):
-        info.atexit = False
-    finalize._registered_with_atexit = False
-    multiprocessing_.process._children.clear()
-    multiprocessing_.process.current_process()._config.pop("daemon", None)
-    multiprocessing_.resource_tracker._resource_tracker.__init__()
-    atexit.register(multiprocessing_.util._exit_function)
-
-
 def clean_up(joins_threads: bool) -> None:
     """Among the exit handlers is multiprocessing's, which waits for its children."""
     if joins_threads:
-        threading._shutdown()  # type: ignore[attr-defined]
-    atexit._run_exitfuncs()
+        _cpython.join_threads()
+    _cpython.run_exit_handlers()
     logging.shutdown()
     for each in gc.get_objects():
         if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
@@ -76,10 +58,14 @@ def await_writers(outputs: list[str]) -> None:
 
 def end_copy(error: BaseException | None) -> NoReturn:
     """The user's code has forked, and this copy of it has come to its end. Its exit code is its parent's to read."""
-    code = error.code if isinstance(error, SystemExit) else int(error is not None)
-    if error and not isinstance(error, SystemExit):
+    code = 0
+    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+        code = error.code or 0
+    elif isinstance(error, SystemExit):
+        print(error.code, file=sys.stderr)
+        code = 1
+    elif error:
         traceback.print_exception(error)
-    elif not isinstance(code, int | None):
-        print(code, file=sys.stderr)
+        code = 1
     flush_streams()
-    os._exit(code or 0 if isinstance(code, int | None) else 1)
+    os._exit(code)

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, NoReturn
 from flytekit.extend import IgnoreOutputs
 from flytekit.interfaces.random import random as flyte_random
 
-from ..core import _torch
+from ..core import _cpython, _torch
 from ..core.protocol import FlytekitIndex, IndexWanted
 from ..core.records import Failure, Kind
 from ..core.text import redact
@@ -57,6 +57,7 @@ def main(
     setup.context.on_publish(lambda: _leave_decks(assignment, setup))
     probe = Probe(lambda sample: channel.send(Sampled(sample)), assignment.rank == 0 and assignment.is_first_round)
     try:
+        _hook_into_torch(setup)
         probe.start()
         if readers is not None:
             variables.follow(readers)
@@ -130,14 +131,10 @@ def _prepare_libraries(setup: Setup, rank: int, forked_from_task: bool) -> None:
 
     gc.freeze()
     gc.enable()
-    if setup.collective_timeout is not None:
-        _torch.set_default_collective_timeout(setup.collective_timeout)
-    _torch.keep_gloo_groups_of_ddp()
-    store.route_stores(setup.spans_machines)
     # A fork has what its parent read from the environment, and drew at random, when it imported a library.
     flyte_random.seed()
     if forked_from_task:
-        ending.forget_parents_clean_up()
+        _cpython.forget_parents_clean_up()
         if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(threads):
             torch.set_num_threads(int(threads))
     else:
@@ -146,6 +143,13 @@ def _prepare_libraries(setup: Setup, rank: int, forked_from_task: bool) -> None:
             sys.modules["numpy.random"].seed()
     if lightning := sys.modules.get("lightning_utilities.core.rank_zero"):
         lightning.rank_zero_only.rank = rank
+
+
+def _hook_into_torch(setup: Setup) -> None:
+    if setup.collective_timeout is not None:
+        _torch.set_default_collective_timeout(setup.collective_timeout)
+    _torch.keep_gloo_groups_of_ddp()
+    store.route_stores(setup.spans_machines)
 
 
 def _run(assignment: Assignment, setup: Setup, inherited: Invocation | None) -> list[str] | None:
@@ -172,9 +176,7 @@ def _run(assignment: Assignment, setup: Setup, inherited: Invocation | None) -> 
 
 def _load_call(setup: Setup) -> Invocation:
     if setup.script:
-        from multiprocessing.spawn import import_main_path
-
-        import_main_path(setup.script)
+        _cpython.import_main(setup.script)
     return serialization.load(setup.call_file)
 
 

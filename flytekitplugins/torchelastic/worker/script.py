@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import importlib.util
+import inspect
 import os
 import runpy
 import sys
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from . import signals
 from .stopping import has_stopped
@@ -38,7 +40,9 @@ def run_script(script: str | os.PathLike, *args: object) -> None:
 
     A relative path is looked for in the working directory, and then beside the caller's file.
     """
-    name, beside = os.fspath(script), os.path.dirname(sys._getframe(1).f_globals.get("__file__") or "")
+    name = os.fspath(script)
+    own_frame: Any = inspect.currentframe()
+    beside = os.path.dirname(own_frame.f_back.f_globals.get("__file__") or "")
     file = next(filter(os.path.isfile, (name, os.path.join(beside, name))), None)
     if file is None and (name.endswith(".py") or not _is_module(name)):
         raise FileNotFoundError(

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import _signal
 import os
 import signal
 from collections.abc import Callable
 from typing import Any
+
+from ..core import _cpython
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 noted: list[int] = []
 
 
 def note_stop_signals(note: Callable[[str], None]) -> None:
-    """`signal.signal` and `signal.getsignal` call these two, also where they were imported by name."""
-    install, current, pid = _signal.signal, _signal.getsignal, os.getpid()
+    pid = os.getpid()
 
     class Noting:
         def __init__(self, handler: Callable) -> None:
@@ -26,11 +26,11 @@ def note_stop_signals(note: Callable[[str], None]) -> None:
                 note(signal.Signals(number).name)
             self.handler(number, frame)
 
-    def unwrapped(handler: Any) -> Any:
+    def wrap(number: int, handler: Any) -> Any:
+        return Noting(handler) if number in _STOP_SIGNALS and callable(handler) else handler
+
+    def unwrap(handler: Any) -> Any:
         return handler.handler if isinstance(handler, Noting) else handler
 
-    def set_handler(number: int, handler: Any) -> Any:
-        return unwrapped(install(number, Noting(handler) if number in _STOP_SIGNALS and callable(handler) else handler))
-
-    _signal.signal, _signal.getsignal = set_handler, lambda number: unwrapped(current(number))
+    _cpython.route_signal_handlers(wrap, unwrap)
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,0 +1,113 @@
+"""Every use of a name that CPython, or a test tool, keeps private. tests/test_private_names.py pins them."""
+
+from __future__ import annotations
+
+import _signal
+import atexit
+import gc
+import multiprocessing.process
+import multiprocessing.resource_tracker
+import multiprocessing.spawn
+import multiprocessing.util
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+CLEANER_COMMAND = "resource_tracker import main"
+HELPER_COMMANDS = ("from multiprocessing.spawn import", "from multiprocessing.forkserver import")
+"""Parts of the command lines of multiprocessing's own processes."""
+TEST_TOOLS = ("_pytest", "unittest.mock", "mock.mock")
+
+
+def main_threads_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+def import_main(script: str) -> None:
+    """As `__main__`, but without what its guard holds."""
+    multiprocessing.spawn.import_main_path(script)
+
+
+def forget_parents_clean_up() -> None:
+    """In a fork of the task's process. Its exit handlers and children are not this worker's."""
+    finalize: Any = weakref.finalize
+    multiprocessing_: Any = multiprocessing
+    atexit._clear()
+    for info in list(finalize._registry.values()):
+        info.atexit = False
+    finalize._registered_with_atexit = False
+    multiprocessing_.process._children.clear()
+    multiprocessing_.process.current_process()._config.pop("daemon", None)
+    multiprocessing_.resource_tracker._resource_tracker.__init__()
+    atexit.register(multiprocessing_.util._exit_function)
+
+
+def join_threads() -> None:
+    threading._shutdown()  # type: ignore[attr-defined]
+
+
+def run_exit_handlers() -> None:
+    atexit._run_exitfuncs()
+
+
+def route_signal_handlers(wrap: Callable[[int, Any], Any], unwrap: Callable[[Any], Any]) -> None:
+    """`signal.signal` and `signal.getsignal` call these two, also where they were imported by name."""
+    install = _signal.signal
+    installed = _signal.getsignal
+    _signal.signal = lambda number, handler: unwrap(install(number, wrap(number, handler)))
+    _signal.getsignal = lambda number: unwrap(installed(number))
+
+
+def watch_environment_reads(note: Callable[[str, FrameType], None]) -> Callable[[], None]:
+    """`note` gets the name and the reader's frame. Returns what ends the watching."""
+    environ: Any = type(os.environ)
+    read = environ.__getitem__
+
+    def watched(self: Any, name: str) -> str:
+        reader = sys._getframe(1)
+        # A copy of the whole environment reads each name, but uses none.
+        if reader.f_code.co_name not in ("copy", "__iter__"):
+            note(name, reader)
+        return read(self, name)
+
+    environ.__getitem__ = watched
+    return lambda: setattr(environ, "__getitem__", read)
+
+
+def route_environment_writes(through: Callable[[str, str, Callable[[], None]], None]) -> None:
+    """`through` gets the name, the value, and what writes it."""
+    environ: Any = type(os.environ)
+    write = environ.__setitem__
+
+    def routed(self: Any, name: str, value: str) -> None:
+        if self is os.environ:
+            through(name, value, lambda: write(self, name, value))
+        else:
+            write(self, name, value)
+
+    environ.__setitem__ = routed
+
+
+def patched_targets() -> Iterator[tuple[Any, str]]:
+    """Each object, and the attribute or key, that `unittest.mock` or pytest's `monkeypatch` has replaced."""
+    for each in gc.get_objects():
+        kind = type(each)
+        if kind.__name__ == "_patch" and "temp_original" in vars(each):
+            yield each.target, each.attribute
+        elif kind.__name__ == "MonkeyPatch" and kind.__module__.startswith("_pytest"):
+            yield from ((target, name) for target, name, _ in each._setattr)
+            yield from ((target, str(key)) for target, key, _ in each._setitem if target is not os.environ)
+        elif kind.__name__ == "_patch_dict" and each._original is not None and _is_patched(each):
+            yield each.in_dict, ", ".join(map(str, each.values))
+
+
+def _is_patched(patch: Any) -> bool:
+    """The environment reaches the workers anyway. A patch keeps the original after it has put that back."""
+    if patch.in_dict is os.environ:
+        return False
+    has_other_value = any(patch.in_dict.get(key) is not patch._original.get(key) for key in patch.values)
+    return has_other_value or len(patch.in_dict) != len(patch._original)
