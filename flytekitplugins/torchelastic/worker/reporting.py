@@ -3,37 +3,43 @@
 from __future__ import annotations
 
 import collections
-import sys
+import dataclasses
 import threading
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core.log import say_once
 from ..core.progress import MOST_METRICS, Progress, Series
 from ..core.protocol import Reported
-from ..core.records import Steps
 from .channel import Channel
+from .gpu_numbers import GpuNumber, is_capturing
 from .saving import Saver, whole_number
 
-_INTERVAL, _RATE_WINDOW = 0.5, 30
+_INTERVAL = 0.5
+_RATE_WINDOW = 30
 
 
-class _OnItsWay:
-    """A GPU's number, copied behind the kernels that make it."""
+class _Call(NamedTuple):
+    step: int
+    seconds: float
+    """From the rank's start."""
+    metrics: dict[str, float | GpuNumber | None]
 
-    def __init__(self, tensor: Any) -> None:
-        torch = sys.modules["torch"]
-        self.value, self.event = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
-        self.event.record(torch.cuda.current_stream(tensor.device))
+    @property
+    def has_arrived(self) -> bool:
+        return all(each.has_arrived for each in self.metrics.values() if isinstance(each, GpuNumber))
 
 
-def _number(name: str, value: Any) -> float | _OnItsWay | None:
+def _number(name: str, value: Any) -> float | GpuNumber | None:
     try:
         if hasattr(value, "detach"):
             value = value.detach()
             value = (value.to_local() if hasattr(value, "to_local") else value).reshape(())
+            if value.is_cuda and is_capturing(value):
+                say_once(f"report(): {name} has no value while a CUDA graph is captured. Report it after replay().")
+                return None
             if value.is_cuda:
-                return _OnItsWay(value)
+                return GpuNumber(value)
         return None if value is None else float(value)
     except (TypeError, ValueError, RuntimeError):
         say_once(f"report(): {name} is not one number, so it is left out.")
@@ -42,13 +48,18 @@ def _number(name: str, value: Any) -> float | _OnItsWay | None:
 
 class Reporter:
     def __init__(self, rank: int, channel: Channel, saver: Saver) -> None:
-        self._channel, self._saver, self._began = channel, saver, time.monotonic()
-        self._queue: collections.deque[tuple[int, float, dict[str, Any]]] = collections.deque()
+        self._channel = channel
+        self._saver = saver
+        self._began = time.monotonic()
+        self._calls: collections.deque[_Call] = collections.deque()
         self._recent: collections.deque[tuple[int, float]] = collections.deque(maxlen=int(_RATE_WINDOW / _INTERVAL))
-        self._progress, self._lock, self._is_started = Progress(rank), threading.Lock(), False
+        self._progress = Progress(rank)
+        self._lock = threading.Lock()
+        self._is_started = False
 
     def add(self, step: int, metrics: dict[str, Any]) -> None:
-        self._queue.append((step, time.monotonic(), {name: _number(name, each) for name, each in metrics.items()}))
+        numbers = {name: _number(name, each) for name, each in metrics.items()}
+        self._calls.append(_Call(step, time.monotonic() - self._began, numbers))
         if not self._is_started:
             self._is_started = True
             threading.Thread(target=self._run, name="elastic-report", daemon=True).start()
@@ -58,36 +69,44 @@ class Reporter:
             self.publish()
             time.sleep(_INTERVAL)
 
-    def _has_arrived(self) -> bool:
-        return all(each.event.query() for each in self._queue[0][2].values() if isinstance(each, _OnItsWay))
-
     def publish(self) -> None:
         with self._lock:
-            progress, before = self._progress, self._progress.steps
-            first, last, startup, until = before.first, before.last, before.startup, before.until
-            for _ in range(len(self._queue)):
-                if not self._has_arrived():
-                    break
-                last, moment, metrics = self._queue.popleft()
-                until = moment - self._began
-                if first is None:
-                    first, startup = last, until
-                    self._recent.append((last, until))
-                for name, value in metrics.items():
-                    self._record(name, last, value)
-            progress.steps = Steps(first, last, startup, until, self._saver.seconds)
-            if last is not None and until != before.until:
-                self._recent.append((last, until))
-                step, moment = self._recent[0]
-                progress.rate = max(0.0, (last - step) / (until - moment)) if until > moment else 0.0
+            progress = self._progress
+            before = progress.steps
+            if calls := self._take_arrived():
+                self._note_steps(calls[0], calls[-1])
+            for call in calls:
+                for name, value in call.metrics.items():
+                    self._note_metric(name, call.step, value.take() if isinstance(value, GpuNumber) else value)
+            progress.steps = dataclasses.replace(progress.steps, saving=self._saver.seconds)
             if progress.steps != before:
                 self._channel.send(Reported(progress))
 
-    def _record(self, name: str, step: int, value: Any) -> None:
+    def _take_arrived(self) -> list[_Call]:
+        arrived = []
+        for _ in range(len(self._calls)):
+            if not self._calls[0].has_arrived:
+                break
+            arrived.append(self._calls.popleft())
+        return arrived
+
+    def _note_steps(self, first: _Call, last: _Call) -> None:
+        progress = self._progress
+        if progress.steps.first is None:
+            progress.steps = dataclasses.replace(progress.steps, first=first.step, startup=first.seconds)
+            self._recent.append((first.step, first.seconds))
+        progress.steps = dataclasses.replace(progress.steps, last=last.step, until=last.seconds)
+        self._recent.append((last.step, last.seconds))
+        step, seconds = self._recent[0]
+        progress.rate = max(0.0, (last.step - step) / (last.seconds - seconds)) if last.seconds > seconds else 0.0
+
+    def _note_metric(self, name: str, step: int, value: float | None) -> None:
+        if value is None:
+            return
         metrics = self._progress.metrics
-        if value is not None and (name in metrics or len(metrics) < MOST_METRICS):
-            metrics.setdefault(name, Series()).add(step, float(value.value) if isinstance(value, _OnItsWay) else value)
-        elif value is not None:
+        if name in metrics or len(metrics) < MOST_METRICS:
+            metrics.setdefault(name, Series()).add(step, value)
+        else:
             say_once(f"report() keeps the first {MOST_METRICS} metrics, and leaves out the others.")
 
 
