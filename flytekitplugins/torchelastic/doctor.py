@@ -90,7 +90,8 @@ def _inspect(name: str, workers: int, needs_gpus: bool = False) -> NodeInfo:
 
     node = NodeInfo(name, workers)
     preflight.inspect(node, os.environ, preflight.Requirements(needs_gpus=needs_gpus))
-    driver, devices = gpus.driver(), gpus.visible(os.environ)
+    driver = gpus.driver()
+    devices = gpus.visible(os.environ)
     node.versions |= {
         "Python": platform.python_version(),
         "cuDNN": str(_attempt(torch.backends.cudnn.version) or "none"),
@@ -116,7 +117,8 @@ def _attempt(question: Callable[[], object]) -> object:
 
 
 def _software(torch: Any) -> Iterator[Check]:
-    dist, limit = torch.distributed, machine.memory_limit()
+    dist = torch.distributed
+    limit = machine.memory_limit()
     yield Check(
         "resources", "ok", f"{machine.usable_cpus()} CPU(s), memory limit {text.size(limit) if limit else 'none'}"
     )
@@ -139,9 +141,11 @@ def _exercise() -> tuple[Check, dict[str, float]]:
     import torch
     import torch.distributed as dist
 
-    local_rank, local_world = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    local_rank = int(os.environ["LOCAL_RANK"])
+    local_world = int(os.environ["LOCAL_WORLD_SIZE"])
     dist.init_process_group("gloo")
-    rank, world = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
+    world = dist.get_world_size()
     votes = torch.tensor(int(dist.is_nccl_available() and torch.cuda.device_count() >= local_world))
     dist.all_reduce(votes, dist.ReduceOp.MIN)
     device = torch.device("cuda", local_rank) if votes else torch.device("cpu")

@@ -29,7 +29,9 @@ class ElasticError(FlyteException):
         exit_code: int = 1,
     ) -> None:
         FlyteException.__init__(self, message, timestamp=timestamp)
-        self._code, self._rank, self._exit_code = code, rank, exit_code
+        self._code = code
+        self._rank = rank
+        self._exit_code = exit_code
 
     def __str__(self) -> str:
         return str(self.args[0])

@@ -26,7 +26,8 @@ else:
     from lightning.pytorch.callbacks import ModelCheckpoint
 
 __all__ = ["FlyteCheckpoint"]
-_RESUME, _BEST = "resume.ckpt", "best.ckpt"
+_RESUME = "resume.ckpt"
+_BEST = "best.ckpt"
 
 
 def _random_states() -> dict[str, Any]:
@@ -78,7 +79,8 @@ class FlyteCheckpoint(_lightning.CheckpointHooks, ModelCheckpoint):
 
     def restore(self, fallback: str | None = None) -> str | None:
         """What `ckpt_path=` takes. `fallback` is as for `get_checkpoint`."""
-        self._has_restored, self._is_own = True, bool(callbacks.own_checkpoints())
+        self._has_restored = True
+        self._is_own = bool(callbacks.own_checkpoints())
         checkpoint = get_checkpoint(fallback=fallback)
         self._restored = checkpoint.download() if checkpoint else None
         return str(self._restored / _RESUME) if self._restored else None
@@ -162,7 +164,8 @@ class FlyteCheckpoint(_lightning.CheckpointHooks, ModelCheckpoint):
             _set_random_states(own["now"])
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        self._at_epochs_start, self._pending_epoch_start = self._pending_epoch_start or _random_states(), None
+        self._at_epochs_start = self._pending_epoch_start or _random_states()
+        self._pending_epoch_start = None
 
     def on_checkpoint_due(self) -> None:
         self._is_due = True
@@ -205,7 +208,9 @@ class FlyteCheckpoint(_lightning.CheckpointHooks, ModelCheckpoint):
     def _store(self, trainer: Any) -> None:
         if not saving.current or trainer.fast_dev_run or not (self._is_due or self._is_stopping):
             return
-        self._is_due, self._stores, states = False, self._stores + 1, _random_states()
+        self._is_due = False
+        self._stores = self._stores + 1
+        states = _random_states()
         # Sharded strategies write to the path that rank 0 names, on every node.
         shared = trainer.strategy.broadcast(str(saving.current.storage.shared))
         folder = Path(saving.current.storage.shared or "", f"lightning-{self._stores}")

@@ -41,7 +41,9 @@ class ElasticTask(_flytekit.FixedConfig, PythonFunctionTask):
 
     def __init__(self, task_config: Elastic, task_function: Callable, **kwargs: Any) -> None:
         # A config may be shared and changed between tasks, and a subclass may skip __post_init__.
-        self._arguments, self.origin, self._variants = kwargs, self, dict[str, ElasticTask]()
+        self._arguments = kwargs
+        self.origin = self
+        self._variants = dict[str, ElasticTask]()
         self.config = copy.copy(task_config)
         self.config._normalise()
         self.min_nodes, self.max_nodes = values.node_range("nnodes", self.config.nnodes)
@@ -92,7 +94,8 @@ class ElasticTask(_flytekit.FixedConfig, PythonFunctionTask):
                 "For example: with_overrides(task_config=Elastic(nnodes=4))"
             )
         (config := copy.copy(config))._normalise()
-        origin, key = self.origin, encode(config)
+        origin = self.origin
+        key = encode(config)
         if key == encode(origin.config):
             return origin
         if key not in origin._variants:
@@ -250,7 +253,8 @@ _flytekits_with_overrides = Node.with_overrides
 @functools.wraps(_flytekits_with_overrides)
 def _with_overrides(node: Node, *args: Any, **kwargs: Any) -> Node:
     """flytekit never shows a task its overrides, and a map task's node is made without a call of the task."""
-    task, given = node.run_entity, dict(kwargs)
+    task = node.run_entity
+    given = dict(kwargs)
     if not isinstance(task, ElasticTask):
         return _flytekits_with_overrides(node, *args, **kwargs)
     if kwargs.get("task_config") is not None and node.flyte_entity is task:

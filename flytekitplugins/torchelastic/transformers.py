@@ -47,7 +47,8 @@ class FlyteCheckpoint(TrainerCallback):
                 return str(folder)
             callbacks.say(f"Training had ended at step {checkpoint.step}, so the steps up to that are done again.")
         for checkpoint in at_fallback(fallback)[-1:]:
-            self._saved, self._is_another_jobs = _transformers.trainer_state(folder := checkpoint.download()), True
+            self._saved = _transformers.trainer_state(folder := checkpoint.download())
+            self._is_another_jobs = True
             return str(folder)
         return None
 

@@ -64,7 +64,8 @@ class _Stream:
         rank = self.rank
         joined = self._rest + data
         cut = max(joined.rfind(b"\n"), joined.rfind(b"\r")) + 1
-        whole, self._rest = joined[:cut], joined[cut:]
+        whole = joined[:cut]
+        self._rest = joined[cut:]
         if whole.endswith(b"\r") and self._rest and data and rank.is_shown:
             # A progress bar draws itself after a carriage return, and ends with nothing.
             whole += self._take_rest()

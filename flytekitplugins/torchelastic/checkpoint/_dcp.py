@@ -25,7 +25,9 @@ class _Recorder(io.IOBase):
     """A stream that keeps what is written round one tensor's data, or everything if that has no size."""
 
     def __init__(self, data_size: int) -> None:
-        self._data_size, self._position, self.parts = data_size, 0, [b""]
+        self._data_size = data_size
+        self._position = 0
+        self.parts = [b""]
 
     def tell(self) -> int:
         return self._position
@@ -57,7 +59,8 @@ def _without_checksums() -> Iterator[None]:
 def _written(tensor: Any, data_size: int) -> list[bytes]:
     import torch.distributed.checkpoint as dcp
 
-    planner, recorder = dcp.DefaultSavePlanner(), _Recorder(data_size)
+    planner = dcp.DefaultSavePlanner()
+    recorder = _Recorder(data_size)
     planner.set_up_planner({"tensor": tensor}, None, False)
     # Copying ahead would initialise CUDA.
     writer: Any = dcp.FileSystemWriter("", sync_files=False, per_thread_copy_ahead=0)
@@ -130,7 +133,8 @@ def items_read(reads: Sequence[Any], items: Mapping[str, Item]) -> dict[str, Ite
 def read_items(reads: list[Any], targets: dict[str, Any], items: Mapping[str, Item], spans: Spans) -> None:
     import torch.distributed.checkpoint as dcp
 
-    metadata, reader = _metadata(items, spans), dcp.FileSystemReader("/")
+    metadata = _metadata(items, spans)
+    reader = dcp.FileSystemReader("/")
     reader.set_up_storage_reader(metadata, False)
     reader.read_data(dcp.LoadPlan(reads), _planner(targets, metadata)).wait()
 
@@ -139,6 +143,7 @@ def write_metadata(folder: Path, items: Mapping[str, Item], spans: Spans) -> Non
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint.storage import WriteResult
 
-    metadata, writer = _metadata(items, spans), dcp.FileSystemWriter(folder, sync_files=False)
+    metadata = _metadata(items, spans)
+    writer = dcp.FileSystemWriter(folder, sync_files=False)
     writer.set_up_storage_writer(True)
     writer.finish(metadata, [[WriteResult(index, each.length, each) for index, each in metadata.storage_data.items()]])

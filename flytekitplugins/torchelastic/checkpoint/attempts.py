@@ -69,7 +69,8 @@ async def adopt(blobs: AsyncBlobs, prefix: str, lease: float, patience: float) -
     quiet_for = 0.0
     for polls in range(int(patience / _POLL) + 1):
         marks = await blobs.names(_own(prefix, "stopping"))
-        quiet_for, seen = quiet_for + _POLL if marks == seen else 0, marks
+        quiet_for = quiet_for + _POLL if marks == seen else 0
+        seen = marks
         if quiet_for > lease or all(f"{name.partition('.')[0]}.done" in marks for name in marks):
             break
         if not polls:

@@ -80,10 +80,16 @@ def kept(checkpoints: Sequence[StoredCheckpoint], count: int, base: StoredCheckp
 
 class Catalog:
     def __init__(self, blobs: AsyncBlobs, prefix: str, writer: str, keep: int, lease: float) -> None:
-        self._blobs, self._prefix, self._writer, self._keep, self._lease = blobs, prefix, writer, keep, lease
-        self._log, self._folder = _log_of(blobs, prefix, writer), f"{prefix.rstrip('/')}/_elastic/checkpoints"
+        self._blobs = blobs
+        self._prefix = prefix
+        self._writer = writer
+        self._keep = keep
+        self._lease = lease
+        self._log = _log_of(blobs, prefix, writer)
+        self._folder = f"{prefix.rstrip('/')}/_elastic/checkpoints"
         self._base: StoredCheckpoint | None = None
-        self._is_claimed, self._has_saves = False, False
+        self._is_claimed = False
+        self._has_saves = False
         self.checkpoints: list[StoredCheckpoint] = []
 
     async def inherit(self, earlier: Sequence[str], patience: float) -> None:
@@ -110,7 +116,8 @@ class Catalog:
         while not self._is_claimed:
             entry, _ = await asyncio.gather(self._log.refresh(), self._log.probe())
             if self._log.version:
-                self.checkpoints, self._has_saves = entry.checkpoints, True
+                self.checkpoints = entry.checkpoints
+                self._has_saves = True
             await confirm()
             self._is_claimed = await self._log.append(CatalogEntry(self._writer, self.checkpoints))
 

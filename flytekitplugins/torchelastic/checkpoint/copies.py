@@ -20,7 +20,8 @@ from ..core.once import is_first, locked
 
 SHARE = 0.5
 LEAST_REUSED = 2**20
-_PREFIX, _SPARE = ".elastic-checkpoints-", "spare"
+_PREFIX = ".elastic-checkpoints-"
+_SPARE = "spare"
 
 
 @contextlib.contextmanager

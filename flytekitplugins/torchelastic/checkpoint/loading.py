@@ -47,7 +47,8 @@ class Checkpoint:
     """A checkpoint that is whole in the blob store. `get_checkpoint` gives one."""
 
     def __init__(self, stored: StoredCheckpoint, storage: RankStorage) -> None:
-        self._stored, self._storage = stored, storage
+        self._stored = stored
+        self._storage = storage
 
     @property
     def step(self) -> int:
@@ -124,7 +125,8 @@ class Checkpoint:
 
     @contextlib.contextmanager
     def _reading(self, verb: str) -> Iterator[_Reader]:
-        storage, since = self._storage, time.monotonic()
+        storage = self._storage
+        since = time.monotonic()
         with contextlib.ExitStack() as stack:
             copies = storage.copies or CheckpointCopies(
                 None, Path(stack.enter_context(tempfile.TemporaryDirectory())), int
@@ -132,7 +134,8 @@ class Checkpoint:
             stack.enter_context(copies.in_use())
             yield (reader := _Reader(self._stored, storage, copies))
         if self._speaks(verb):
-            size, fetched = text.size(self._stored.size), text.size(reader.downloaded)
+            size = text.size(self._stored.size)
+            fetched = text.size(reader.downloaded)
             log.info(
                 "%s the checkpoint of step %d (%s, with %s from the blob store) in %.1f s: %s",
                 *(verb, self.step, size, fetched, time.monotonic() - since, self.uri),
@@ -140,7 +143,8 @@ class Checkpoint:
 
     def _speaks(self, topic: str) -> bool:
         """For one rank of each node."""
-        reads, key = self._storage.reads, f"{topic} {self.uri}"
+        reads = self._storage.reads
+        key = f"{topic} {self.uri}"
         reads[key] += 1
         return not self._storage.shared or is_first(self._storage.shared, f"{key} {reads[key]}")
 
@@ -164,7 +168,8 @@ class LegacyCheckpoint(Checkpoint):
         raise ValueError(f"The checkpoint at {self.uri} is a folder. Use download() to get its files.")
 
     def download(self) -> Path:
-        files, blobs = self._files, self._storage.blobs
+        files = self._files
+        blobs = self._storage.blobs
         return self._shared_folder(
             files, lambda folder: blobs.download(list(files.values()), [str(folder / name) for name in files])
         )
@@ -180,7 +185,9 @@ def _spans(paths: Mapping[str, Path], relative: bool = False) -> _dcp.Spans:
 
 class _Reader:
     def __init__(self, stored: StoredCheckpoint, storage: RankStorage, copies: CheckpointCopies) -> None:
-        self._stored, self._storage, self._copies = stored, storage, copies
+        self._stored = stored
+        self._storage = storage
+        self._copies = copies
         self.downloaded = 0
         self.differing: list[str] = []
 
@@ -222,7 +229,8 @@ class _Reader:
 
     def fetch(self, names: Iterable[str]) -> dict[str, Path]:
         """Completes the node's copy as far as these files go."""
-        checkpoint, unique = self._stored.id, list(dict.fromkeys(names))
+        checkpoint = self._stored.id
+        unique = list(dict.fromkeys(names))
 
         def get(name: str) -> Path:
             def download() -> None:

@@ -21,7 +21,8 @@ def newest(checkpoints: list[Checkpoint], step: int | None, tag: str | None) -> 
 
 
 def at(address: str, storage: RankStorage) -> list[Checkpoint]:
-    blobs, uri = storage.blobs, address.rstrip("/")
+    blobs = storage.blobs
+    uri = address.rstrip("/")
     if text := blobs.read(f"{uri}/{catalog.CONTENTS}"):
         catalog.check_format(json.loads(text).get("format", 0), uri)
         # The folder may be a copy.

@@ -47,7 +47,8 @@ class Manifest(Record):
 
 def merge(manifests: Iterable[Manifest]) -> tuple[Manifest, list[str]]:
     """All ranks' shards, and otherwise the first value under each name. Also the names under which they differ."""
-    merged, differing = Manifest(), dict[str, None]()
+    merged = Manifest()
+    differing = dict[str, None]()
     chunks: dict[str, dict[tuple, Chunk]] = {}
     containers: set[str] = set()
     for manifest in manifests:

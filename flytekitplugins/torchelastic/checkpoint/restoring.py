@@ -57,7 +57,9 @@ def _address(tensor: Any) -> int:
 
 class Restorer:
     def __init__(self, manifest: Manifest, state: MutableMapping[str, Any]) -> None:
-        self.manifest, self._state, self._mesh = manifest, state, None
+        self.manifest = manifest
+        self._state = state
+        self._mesh = None
         self.targets: dict[str, Any] = {}
         """By item: the tensor to read into, or None for another value, which the reading puts here."""
         self._owners: dict[int, Any] = {}
@@ -190,7 +192,8 @@ class Restorer:
     def _may_fill(self, own: Any, item: Item, keys: Keys, is_strict: bool) -> bool:
         import torch
 
-        name, dtype = flat_name(keys), getattr(torch, item.dtype)
+        name = flat_name(keys)
+        dtype = getattr(torch, item.dtype)
         if not torch.is_tensor(own) or hasattr(own, "local_shards"):
             return True
         if list(own.shape) != item.size:

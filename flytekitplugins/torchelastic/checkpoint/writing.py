@@ -27,7 +27,8 @@ from .loading import RankStorage
 from .manifest import Chunk, Item, Manifest, trailer
 
 _SMALL = 2**16
-_LEAST_FILE, _FILES_A_RANK = 2**25, 64
+_LEAST_FILE = 2**25
+_FILES_A_RANK = 64
 # torch.save's archive round each item.
 _OVERHEAD = 2**12
 
@@ -97,7 +98,8 @@ def _mesh_name(mesh: Any) -> str:
 def _packs(values: list[_Value], items: Mapping[str, Item]) -> list[list[_Value]]:
     """Values that are loaded together, and are likely to be all equal or all different between ranks, share a file."""
     most = max(_LEAST_FILE, sum(value.size for value in values) // _FILES_A_RANK)
-    kinds, sizes = collections.defaultdict[tuple, list[list[_Value]]](lambda: [[]]), collections.Counter[tuple]()
+    kinds = collections.defaultdict[tuple, list[list[_Value]]](lambda: [[]])
+    sizes = collections.Counter[tuple]()
     for value in values:
         item = items[value.write_item.index.fqn]
         is_large = value.size >= _SMALL and bool(item.dtype)
@@ -113,14 +115,17 @@ def _packs(values: list[_Value], items: Mapping[str, Item]) -> list[list[_Value]
 class Writer:
     def __init__(self, storage: RankStorage, local_rank: int, local_ranks: int) -> None:
         assert storage.copies
-        self._copies, self._is_alone, self._turn = storage.copies, storage.ranks == 1, local_rank / local_ranks
+        self._copies = storage.copies
+        self._is_alone = storage.ranks == 1
+        self._turn = local_rank / local_ranks
         self._maps: dict[int, mmap.mmap] = {}
 
     def write_state(self, checkpoint: str, state: Mapping[str, Any]) -> str:
         """Returns the name of the manifest."""
         from torch.distributed.checkpoint import DefaultSavePlanner
 
-        plain, planner = states.unwrap(state), DefaultSavePlanner()
+        plain = states.unwrap(state)
+        planner = DefaultSavePlanner()
         planner.set_up_planner(plain, None, False)
         items: dict[str, Item] = {}
         values = [self._value(planner, each, items) for each in planner.create_local_plan().items]
@@ -133,11 +138,9 @@ class Writer:
                 items[each.index.fqn].chunks.append(Chunk(name, position, *where))
         self._forget_deleted_files()
         # Each rank begins elsewhere, so it mostly writes the files that it has mapped before.
-        order, start, marks = (
-            list(zip(names, packs, strict=True)),
-            int(self._turn * len(packs)),
-            self._copies.marks(checkpoint),
-        )
+        order = list(zip(names, packs, strict=True))
+        start = int(self._turn * len(packs))
+        marks = self._copies.marks(checkpoint)
         for name, pack in order[start:] + order[:start]:
             if is_first(marks, name):
                 self._write_pack(checkpoint, name, pack)
@@ -147,16 +150,16 @@ class Writer:
     def _value(self, planner: Any, write_item: Any, items: dict[str, Item]) -> _Value:
         import torch
 
-        name, tensor = write_item.index.fqn, write_item.tensor_data
-        data, whole, item = (
-            planner.resolve_data(write_item),
-            planner.state_dict[name],
-            Item(list(planner.mappings[name]), []),
-        )
+        name = write_item.index.fqn
+        tensor = write_item.tensor_data
+        data = planner.resolve_data(write_item)
+        whole = planner.state_dict[name]
+        item = Item(list(planner.mappings[name]), [])
         if tensor is None:
             items[name] = replace(item, digest=_digest(data.getbuffer()))
             return _Value(write_item, data.getbuffer(), data.getbuffer().nbytes, f"{name} {items[name].digest}")
-        data, placements = data.detach(), getattr(whole, "placements", ())
+        data = data.detach()
+        placements = getattr(whole, "placements", ())
         if any(each.is_partial() for each in placements):
             raise ValueError(f"save_checkpoint: {name} is a partial DTensor. Reduce it first, with full_tensor().")
         is_plain = type(data) is torch.Tensor and not data.is_quantized and data.numel()
@@ -205,7 +208,8 @@ class Writer:
 
     def write_folder(self, checkpoint: str, folder: str | os.PathLike) -> str:
         """A folder that the node's ranks share is copied by one of them, while the others wait."""
-        marks, source = self._copies.marks(checkpoint), os.path.realpath(folder)
+        marks = self._copies.marks(checkpoint)
+        source = os.path.realpath(folder)
         listing = mark_of(marks, f"files of {source}")
 
         def copy() -> None:
@@ -224,7 +228,8 @@ class Writer:
         return self._write_manifest(checkpoint, Manifest(files=files)) if files else ""
 
     def _copy_file(self, checkpoint: str, source: Path) -> str:
-        draft, digest = self._copies.create(checkpoint, uuid.uuid4().hex, source.stat().st_size), xxhash.xxh3_128()
+        draft = self._copies.create(checkpoint, uuid.uuid4().hex, source.stat().st_size)
+        digest = xxhash.xxh3_128()
         with open(source, "rb") as reader, open(draft, "r+b") as writer:
             while block := reader.read(2**20):
                 digest.update(block)

@@ -48,12 +48,17 @@ class Commits:
     def __init__(
         self, catalog: Catalog, send: Callable[[int, Message], None], announce: Callable[[], None], clock: Clock
     ) -> None:
-        self._catalog, self._send, self._announce, self._clock = catalog, send, announce, clock
-        self._changes, self._is_busy = Changes(), False
+        self._catalog = catalog
+        self._send = send
+        self._announce = announce
+        self._clock = clock
+        self._changes = Changes()
+        self._is_busy = False
         self.begin_round("", ())
 
     def begin_round(self, round_id: str, agents: Iterable[int]) -> None:
-        self._round_id, self._counts = round_id, dict.fromkeys(agents, 0)
+        self._round_id = round_id
+        self._counts = dict.fromkeys(agents, 0)
         self._present = set(self._counts)
         self._copies: dict[int, Copied] = {}
         self._uploaded: dict[int, Uploaded] = {}
@@ -99,18 +104,24 @@ class Commits:
     async def run(self) -> None:
         while True:
             await self._changes.until(lambda: self._copies and len(self._copies) == len(self._counts))
-            copies, self._copies, self._is_busy = dict(sorted(self._copies.items())), {}, True
+            copies = dict(sorted(self._copies.items()))
+            self._copies = {}
+            self._is_busy = True
             self._number = next(iter(copies.values())).number
             await self._settle(copies)
             self._is_busy = False
             self._changes.notify()
 
     async def _settle(self, copies: dict[int, Copied]) -> None:
-        since, name = self._clock.monotonic(), save_id(self._round_id, self._number)
+        since = self._clock.monotonic()
+        name = save_id(self._round_id, self._number)
         saves = sorted((save for each in copies.values() for save in each.saves), key=lambda save: save.rank)
         files = {name: size for each in copies.values() for name, size in each.files.items()}
-        step, uri = saves[0].step, self._catalog.address(saves[0].step, name)
-        outdated, problem, is_misuse = [uri], "", False
+        step = saves[0].step
+        uri = self._catalog.address(saves[0].step, name)
+        outdated = [uri]
+        problem = ""
+        is_misuse = False
         try:
             _check(saves)
             await self._upload(uri, dict(files), copies)
@@ -121,7 +132,8 @@ class Commits:
             outdated = []
             outdated = await self._catalog.commit(Contents(stored, [save.manifest for save in saves], files))
         except Exception as error:
-            problem, is_misuse = text.redact(str(error)).rstrip("."), isinstance(error, _Misuse)
+            problem = text.redact(str(error)).rstrip(".")
+            is_misuse = isinstance(error, _Misuse)
             log.error("Step %d has no checkpoint: %s.", step, problem)
         else:
             seconds = self._clock.monotonic() - since

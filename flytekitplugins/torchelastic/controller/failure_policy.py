@@ -14,8 +14,11 @@ from ..core.settings import Settings, crash_limit
 from ..diagnosis import hang
 from .state import State
 
-_FIRST_ROUNDS, _LATEST_ROUNDS = 2, 200
-_QUICK, _FREE_QUICK_FAILURES, _LONGEST_BACKOFF = 30, 3, 10
+_FIRST_ROUNDS = 2
+_LATEST_ROUNDS = 200
+_QUICK = 30
+_FREE_QUICK_FAILURES = 3
+_LONGEST_BACKOFF = 10
 _MOST_FRUITLESS_SUSPENSIONS = 10
 _OOM_HINT = (
     "One possible cause is running out of memory, which `kubectl describe pod` shows as OOMKilled. "
@@ -46,7 +49,8 @@ def close_round(
     failures = [failure for report in reports.values() for failure in report.failures]
     # The sort is stable, and each node lists its own failures by its own clock.
     failures.sort(key=lambda each: (_blame(each), faulty.index(each.node) if each.node in faulty else len(faulty)))
-    cause, evidence = failures[0] if failures else None, []
+    cause = failures[0] if failures else None
+    evidence = []
     if cause is None or cause.kind in (Kind.PEER, Kind.TIMEOUT):
         dumps = [dump for report in reports.values() for dump in report.stack_dumps]
         cause = _behind(cause, finding, hang.absent(dumps), returned)

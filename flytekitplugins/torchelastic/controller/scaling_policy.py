@@ -8,7 +8,9 @@ from ..core import text
 from ..core.records import Failure, Kind
 from .state import Member, Phase, State
 
-_SHORT_STAY, _FIRST_HOLD, _LONGEST_HOLD = 120, 30, 600
+_SHORT_STAY = 120
+_FIRST_HOLD = 30
+_LONGEST_HOLD = 600
 _MOST_LAST_CALLS = 10
 
 
@@ -57,7 +59,8 @@ def has_quorum(state: State) -> bool:
 
 def awaited(state: State) -> int:
     """How many nodes are worth the last call."""
-    settings, rounds = state.settings, state.history.rounds
+    settings = state.settings
+    rounds = state.history.rounds
     if state.participants:
         count = len(state.participants.keys() & set(_healthy(state)) | set(ready(state)))
     elif rounds:
@@ -99,7 +102,8 @@ def is_cut_off(state: State) -> bool:
 
 def startup_failure(state: State) -> Failure | None:
     """Why no round will start, if none will."""
-    settings, waited = state.settings, state.now - state.since
+    settings = state.settings
+    waited = state.now - state.since
     failures = [failure for agent in present(state) if (failure := state.members[agent].status.startup_failure)]
     names = _names(state, _healthy(state))
     # Pods that may yet come are given up early only where several have failed, and none has ever run the task.
@@ -130,7 +134,8 @@ def waiting_for(state: State) -> str:
 
 def newcomers(state: State) -> list[str]:
     """The nodes for which the running round should stop now: once the job is full, or no more have come for a while."""
-    room, last_call = state.settings.max_nodes - len(state.participants), state.settings.last_call_timeout
+    room = state.settings.max_nodes - len(state.participants)
+    last_call = state.settings.last_call_timeout
     if room <= 0 or not (agents := [agent for agent in ready(state) if agent not in state.participants]):
         return []
     waits = [state.now - state.members[agent].came_at for agent in agents]

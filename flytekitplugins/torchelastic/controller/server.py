@@ -49,8 +49,12 @@ class Server:
         clock: Clock,
         shutdown: Shutdown,
     ) -> None:
-        self.state, self.owner = state, owner
-        self._job_log, self._services, self._clock, self._shutdown = job_log, services, clock, shutdown
+        self.state = state
+        self.owner = owner
+        self._job_log = job_log
+        self._services = services
+        self._clock = clock
+        self._shutdown = shutdown
         self._catalog = catalog
         self._commits = Commits(catalog, self._send, self._announce_checkpoints, clock)
         self._connections: dict[int, Connection] = {}
@@ -140,7 +144,8 @@ class Server:
         while self.state.phase not in (Phase.FINISHED, Phase.RESIGNED):
             if isinstance(self._unsaved, Save):
                 await self._changes.until(lambda: self.state.phase is not Phase.GATHERING, _SAVE_DELAY)
-            action, self._unsaved = self._unsaved, None
+            action = self._unsaved
+            self._unsaved = None
             if action is None:
                 await self._changes.wait()
             elif isinstance(action, Prepare):

@@ -22,7 +22,9 @@ _LARGEST_INDEX = 2**17
 
 class Services:
     def __init__(self, checkpoints: CheckpointManager, link: Callable[[], list[str]], settings: Settings) -> None:
-        self._checkpoints, self._link, self._settings = checkpoints, functools.cache(link), settings
+        self._checkpoints = checkpoints
+        self._link = functools.cache(link)
+        self._settings = settings
         self._store: Any = None
 
     async def earlier_attempts(self) -> list[str]:
@@ -63,7 +65,8 @@ def _serve(loopback_only: bool) -> Any:
         return TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
     # Left to itself, TCPStore listens on every interface, whatever host it is given.
     listener = socket.create_server((LOOPBACK, 0), backlog=socket.SOMAXCONN)
-    port, fd = listener.getsockname()[1], listener.detach()
+    port = listener.getsockname()[1]
+    fd = listener.detach()
     # In older versions of torch, only the server without libuv takes a socket.
     libuv = torch.__version__ >= "2.13"
     return TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=fd, use_libuv=libuv)

@@ -51,7 +51,9 @@ class _Step:
     """Works on a shallow copy of the state, so it replaces a dict or a record instead of changing it."""
 
     def __init__(self, state: State, now: float, time: float) -> None:
-        self.state, self.time, self.settings = copy.copy(state), time, state.settings
+        self.state = copy.copy(state)
+        self.time = time
+        self.settings = state.settings
         self.actions: list[Action] = []
         self.state.now = now
         if (pause := now - state.now) > 2 * self.settings.heartbeat_interval:
@@ -59,7 +61,8 @@ class _Step:
             self.state.members = {
                 agent: replace(member, heard_at=member.heard_at + pause) for agent, member in state.members.items()
             }
-            self.state.since, self.state.thawed_at = state.since + pause, now
+            self.state.since = state.since + pause
+            self.state.thawed_at = now
             self.state.stalled |= pause > self.settings.lease
 
     def take(self, event: Event) -> None:
@@ -101,7 +104,9 @@ class _Step:
             self._agree()
 
     def _enter(self, phase: Phase) -> None:
-        self.state.phase, self.state.since, self.state.quorum_since = phase, self.state.now, None
+        self.state.phase = phase
+        self.state.since = self.state.now
+        self.state.quorum_since = None
         self.state.waiting_for = ""
 
     def _admit(self, agent: int, hello: Hello) -> None:
@@ -122,7 +127,8 @@ class _Step:
 
     def _hear(self, agent: int, message: Message) -> bool:
         """Whether the message is more than a heartbeat."""
-        state, member = self.state, self.state.members[agent]
+        state = self.state
+        member = self.state.members[agent]
         status = message if isinstance(message, Status) else member.status
         state.members = state.members | {agent: replace(member, status=status, heard_at=state.now)}
         is_busy = state.phase in _IN_ROUND and agent in state.participants and agent not in state.reports
@@ -152,7 +158,8 @@ class _Step:
 
     def _note_progress(self, reported: progress.Progress) -> None:
         """The lowest rank that reports stands for the job."""
-        state, known = self.state, self.state.progress
+        state = self.state
+        known = self.state.progress
         if known and (known.steps.last is None, known.rank) < (reported.steps.last is None, reported.rank):
             return
         state.progress = reported
@@ -162,16 +169,19 @@ class _Step:
             self.actions.append(Log(INFO, text.redact(reported.summary())))
 
     def _remove(self, agent: int, loss: Loss) -> None:
-        state, member = self.state, self.state.members[agent]
+        state = self.state
+        member = self.state.members[agent]
         state.members = {other: each for other, each in state.members.items() if other != agent}
-        state.short_stays, state.departed_at = scaling_policy.short_stays(state, member), state.now
+        state.short_stays = scaling_policy.short_stays(state, member)
+        state.departed_at = state.now
         self.actions.append(Disconnect(agent))
         if state.phase in _IN_ROUND and agent in state.busy:
             state.reports = state.reports | {agent: Report(Loss.PREEMPTED if member.status.leaving else loss)}
             self._stop(member.name, StopReason.FAULT)
 
     def _expire(self) -> None:
-        state, settings = self.state, self.settings
+        state = self.state
+        settings = self.settings
         is_overdue = state.phase is Phase.STOPPING and state.now - state.since > settings.grace + _STOP_MARGIN
         overdue = state.busy if is_overdue else []
         # By then an agent that is cut off has killed its workers.
@@ -181,7 +191,8 @@ class _Step:
                 self._remove(agent, Loss.SILENT)
 
     def _gather(self) -> None:
-        state, settings = self.state, self.settings
+        state = self.state
+        settings = self.settings
         state.quorum_since = (state.quorum_since or state.now) if scaling_policy.has_quorum(state) else None
         if state.leaving and not state.history.succeeded:
             self._enter(Phase.RESIGNED)
@@ -204,7 +215,8 @@ class _Step:
 
     def _finish(self) -> None:
         """Flyte misses the end of a job that was marked Restarting in the same second, as it is while a pod goes."""
-        state, settings = self.state, self.settings
+        state = self.state
+        settings = self.settings
         may_restart = settings.endpoint and settings.replaces_pods
         if state.leaving or not may_restart or state.now - state.departed_at >= settings.lease:
             self._enter(Phase.FINISHED)
@@ -212,12 +224,19 @@ class _Step:
     def _prepare_round(self, agents: list[int]) -> None:
         state = self.state
         state.participants = {agent: state.members[agent].hello.node for agent in agents}
-        state.reports, state.reasons, state.finding, state.stalled = {}, (), None, False
-        state.report_wait_at, state.stacks_asked_at, state.counts = hang.REPORT_AFTER, None, {}
+        state.reports = {}
+        state.reasons = ()
+        state.finding = None
+        state.stalled = False
+        state.report_wait_at = hang.REPORT_AFTER
+        state.stacks_asked_at = None
+        state.counts = {}
         state.charts = progress.join(state.charts, progress.charts_of(state.progress, state.history.last_round))
-        state.progress, state.first_round = None, state.first_round or state.history.last_round + 1
+        state.progress = None
+        state.first_round = state.first_round or state.history.last_round + 1
         nodes = list(state.participants.values())
-        known, state.differences = state.differences, versions.differences(nodes)
+        known = state.differences
+        state.differences = versions.differences(nodes)
         self.actions += [Log(WARNING, line) for line in state.differences if line not in known]
         round_ = Round(state.history.last_round + 1, len(nodes), sum(node.workers for node in nodes), self.time)
         state.history = failure_policy.begin(state.history, round_)
@@ -240,7 +259,8 @@ class _Step:
         self.actions.append(Save(state.history))
 
     def _start_round(self, prepared: events.Prepared) -> None:
-        state, round_ = self.state, self.state.history.rounds[-1]
+        state = self.state
+        round_ = self.state.history.rounds[-1]
         if state.reasons:
             # A node has left meanwhile, so no worker starts.
             leaving = {name for name, reason in state.reasons if reason is StopReason.RESIZE}
@@ -283,7 +303,8 @@ class _Step:
 
     def _agree(self) -> None:
         state = self.state
-        counts, state.counts = state.counts.values(), {}
+        counts = state.counts.values()
+        state.counts = {}
         is_too_late = any(each.has_returned for each in counts) or any(each.returned for each in state.reports.values())
         call = 0 if is_too_late else max(each.calls for each in counts) + 1
         self.actions += [Send(agent, StopAt(call)) for agent in state.busy]
@@ -319,11 +340,15 @@ class _Step:
         elif waited < hang.REPORT_AFTER:
             state.report_wait_at = hang.REPORT_AFTER
         elif waited >= state.report_wait_at:
-            state.report_wait_at, state.stacks_asked_at, state.stacks = 2 * waited, state.now, {}
+            state.report_wait_at = 2 * waited
+            state.stacks_asked_at = state.now
+            state.stacks = {}
             self.actions += [Send(agent, DumpStacks()) for agent in state.busy]
 
     def _close_round(self) -> None:
-        state, settings, round_ = self.state, self.settings, self.state.history.rounds[-1]
+        state = self.state
+        settings = self.settings
+        round_ = self.state.history.rounds[-1]
         reports = {node.name: state.reports[agent] for agent, node in state.participants.items()}
         round_ = replace(round_, ended=round_.ended or self.time)
         round_ = failure_policy.close_round(round_, reports, state.reasons, state.finding, settings)

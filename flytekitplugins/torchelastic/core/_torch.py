@@ -205,7 +205,8 @@ def collective_counters() -> tuple[int, int] | None:
 
 def pending_collectives() -> list[Pending] | None:
     """Each group's oldest unfinished collective, or None if the flight recorder is off. Too slow for polling."""
-    groups, oldest = _groups(), {}
+    groups = _groups()
+    oldest = {}
     entries = [entry for record in _flight_records(True) for entry in record.get("entries", [])]
     # The operations of a batch are never retired. They share their numbers with the last entry, which is the batch's.
     latest = {(each["process_group"][0], each["collective_seq_id"], each.get("p2p_seq_id")): each for each in entries}

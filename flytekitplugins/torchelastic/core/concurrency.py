@@ -62,7 +62,8 @@ class Slots:
 
 
 async def readable(fd: int, timeout: float | None) -> None:
-    loop, woken = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    woken = asyncio.Event()
     loop.add_reader(fd, woken.set)
     timer = None if timeout is None else loop.call_later(timeout, woken.set)
     try:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from .records import Record, Steps
 
-MOST_METRICS, MOST_POINTS = 16, 200
+MOST_METRICS = 16
+MOST_POINTS = 200
 Point = tuple[int, float, int]
 """A step, a value, and the round."""
 
@@ -21,7 +22,8 @@ class Series(Record):
     filled: int = 0
 
     def add(self, step: int, value: float) -> None:
-        self.last, points = value, self.points
+        self.last = value
+        points = self.points
         if self.filled == self.stride and len(points) == MOST_POINTS:
             points[:] = [
                 (later[0], (one[1] + later[1]) / 2) for one, later in zip(points[::2], points[1::2], strict=True)
@@ -59,7 +61,8 @@ def join(earlier: Charts, later: Charts) -> Charts:
         points = earlier.get(name, []) + later.get(name, [])
         if len(points) > 2 * MOST_POINTS:
             # One for each stretch of steps: the latest round's, since that is the one that was kept.
-            low, high = min(points)[0], max(points)[0]
+            low = min(points)[0]
+            high = max(points)[0]
             points = sorted({MOST_POINTS * (each[0] - low) // (high - low + 1): each for each in points}.values())
         charts[name] = points
     return charts

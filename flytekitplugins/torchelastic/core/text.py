@@ -71,7 +71,8 @@ def listing(items: Sequence[str], most: int = 6) -> str:
 
 def ranks(numbers: Iterable[int]) -> str:
     """For example "rank 3", or "ranks 0-2, 7"."""
-    ordered, spans = sorted(set(numbers)), []
+    ordered = sorted(set(numbers))
+    spans = []
     for _, run in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
         first, *rest = (number for _, number in run)
         spans.append(f"{first}-{rest[-1]}" if rest else str(first))

@@ -27,13 +27,16 @@ def budget(history: History, settings: Settings) -> tuple[int, str]:
 
 
 def message(history: History, settings: Settings) -> str:
-    cause, earlier = history.cause, history.rounds
+    cause = history.cause
+    earlier = history.rounds
     if history.startup_failure:
-        first, ending = f"The workers could not start{' again' if earlier else ''}: {cause.summary}", []
+        first = f"The workers could not start{' again' if earlier else ''}: {cause.summary}"
+        ending = []
         body = cause.detail.splitlines()
     else:
         *earlier, last = history.rounds
-        first, body = headline(last), cause.detail.splitlines() + last.evidence
+        first = headline(last)
+        body = cause.detail.splitlines() + last.evidence
         ending = [f"{text.sentence(text.ranks(last.victims))} then failed too."] if last.victims else []
     ending += cause.hints
     if not history.startup_failure and (earlier or cause.kind in (Kind.NODE_LOST, Kind.PREEMPTED)):

@@ -34,11 +34,13 @@ class Config(Protocol):
 class Advisor:
     def __init__(self, config: Config, termination_log: Path | None = None) -> None:
         """A plain pod has a `termination_log`, whose text Flyte shows when it fails the pod as OOMKilled."""
-        self._config, self._termination_log = config, termination_log
+        self._config = config
+        self._termination_log = termination_log
         self.begin_round()
 
     def begin_round(self) -> None:
-        self._kills_before, self._shm_peak = machine.oom_kills(), 0
+        self._kills_before = machine.oom_kills()
+        self._shm_peak = 0
 
     def watch(self) -> None:
         """A dead worker's shared memory is freed at once, so it has to be measured before."""
@@ -96,7 +98,8 @@ class Advisor:
         return []
 
     def _about_kill(self) -> str:
-        kills, limit = machine.oom_kills(), machine.memory_limit()
+        kills = machine.oom_kills()
+        limit = machine.memory_limit()
         facts = f"the memory limit is {size(limit)}" if limit else "there is no memory limit"
         facts += f", and /dev/shm held up to {size(self._shm_peak)}"
         if kills is None or self._kills_before is None:

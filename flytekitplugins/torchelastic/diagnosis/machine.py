@@ -67,7 +67,8 @@ def memory_limit() -> int | None:
 
 def free_memory() -> int:
     """Page cache counts as free, since the kernel takes it back before it kills."""
-    available, limit = psutil.virtual_memory().available, memory_limit()
+    available = psutil.virtual_memory().available
+    limit = memory_limit()
     statistics = next(iter(_read("memory", "memory.stat", "memory.stat")), "")
     used = sum(map(int, re.findall(r"^(?:anon|shmem|rss) (\d+)", statistics, re.M)))
     return available if limit is None else min(available, limit - used)

@@ -12,12 +12,14 @@ def time_spent(history: History, now: float) -> dict[str, float]:
     """In seconds. `now` ends a round that still runs."""
     spent = dict.fromkeys(["training", "saving", "starting and restarting", "steps done again"], 0.0)
     for round_, following in itertools.zip_longest(history.rounds, history.rounds[1:]):
-        steps, ran = round_.steps, max(0.0, (round_.ended or now) - round_.started)
+        steps = round_.steps
+        ran = max(0.0, (round_.ended or now) - round_.started)
         # After a stop was asked for, the ranks may have gone on for a step and a save.
         ran = max(ran, steps.until)
         is_next = following is not None and following.number == round_.number + 1
         pause = max(0.0, following.started - round_.started - ran) if is_next else 0.0
-        startup, again = min(steps.startup, ran), 0.0
+        startup = min(steps.startup, ran)
+        again = 0.0
         saving = min(steps.saving, ran - startup)
         later = (each.steps.first for each in history.rounds if each.number > round_.number)
         resumed = next((step for step in later if step is not None), None)
@@ -30,7 +32,8 @@ def time_spent(history: History, now: float) -> dict[str, float]:
 
 
 def last_line(history: History, now: float) -> str:
-    rounds, spent = history.rounds, time_spent(history, now)
+    rounds = history.rounds
+    spent = time_spent(history, now)
     if not rounds:
         return "The job failed before its first round."
     facts = [f"{history.last_round} round(s)"]

@@ -10,7 +10,11 @@ from collections.abc import Mapping
 from ..core import text
 from ..core.progress import Point
 
-_WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 470, 170, 60, 28, 22
+_WIDTH = 470
+_HEIGHT = 170
+_LEFT = 60
+_TOP = 28
+_BOTTOM = 22
 _ROUND_COLOURS = ("#0969da", "#8250df", "#1a7f37", "#bc4c00")
 _LEGEND_PLACES = (0, 0.22, 0.42, 0.73)
 _TIME_COLOURS = ("#1a7f37", "#0969da", "#afb8c1", "#cf222e")
@@ -27,7 +31,8 @@ def line_chart(name: str, points: list[Point]) -> str:
     shapes = [f'<text x="{_LEFT}" y="16" font-weight="600">{title}</text>']
     if finite:
         (first, last), (low, high) = ((min(column), max(column)) for column in list(zip(*finite, strict=True))[:2])
-        right, floor = _WIDTH - 10, _HEIGHT - _BOTTOM
+        right = _WIDTH - 10
+        floor = _HEIGHT - _BOTTOM
 
         def place(point: Point) -> str:
             # Halved first, since the distance between two finite values may be infinite.
@@ -37,7 +42,8 @@ def line_chart(name: str, points: list[Point]) -> str:
 
         shapes.append(f'<path d="M{_LEFT},{_TOP}V{floor}H{right}" fill="none" stroke="#d8dee4"/>')
         for number, own in itertools.groupby(finite, lambda point: point[2]):
-            places, colour = list(map(place, own)), _ROUND_COLOURS[(number - 1) % len(_ROUND_COLOURS)]
+            places = list(map(place, own))
+            colour = _ROUND_COLOURS[(number - 1) % len(_ROUND_COLOURS)]
             shapes.append(f'<path class="line" d="M{places[0]}L{" ".join(places)}" stroke="{colour}"/>')
         labels = [
             (_LEFT - 6, _TOP + 8, f"{high:.3g}"),
@@ -50,9 +56,12 @@ def line_chart(name: str, points: list[Point]) -> str:
 
 
 def time_bar(spent: Mapping[str, float], width: int) -> str:
-    total, left, shapes = sum(spent.values()) or 1, 0.0, []
+    total = sum(spent.values()) or 1
+    left = 0.0
+    shapes = []
     for place, ((name, seconds), colour) in enumerate(zip(spent.items(), _TIME_COLOURS, strict=True)):
-        x, length = round(_LEGEND_PLACES[place] * width), seconds / total * width
+        x = round(_LEGEND_PLACES[place] * width)
+        length = seconds / total * width
         shapes.append(f'<rect x="{left:.1f}" width="{length:.1f}" height="20" fill="{colour}"/>')
         shapes.append(f'<rect x="{x}" y="29" width="11" height="11" fill="{colour}"/>')
         shapes.append(f'<text x="{x + 16}" y="39">{name}: {text.duration(seconds)}, {seconds / total:.0%}</text>')

@@ -59,7 +59,8 @@ class TaskContext:
         secrets: list[Secret],
         blob_patience: float,
     ) -> TaskContext:
-        params, stats = ctx.user_space_params, ctx.user_space_params.stats
+        params = ctx.user_space_params
+        stats = ctx.user_space_params.stats
         return cls(
             mode=ctx.execution_state.mode,
             execution_id=params.execution_id,

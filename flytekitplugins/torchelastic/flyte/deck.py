@@ -72,7 +72,8 @@ def _timeline(rounds: Sequence[Round], state: State) -> str:
     total = max(_end(rounds[-1]) - start, 1e-3)
     shapes = [f'<rect x="0" y="10" width="{_WIDTH}" height="12" fill="{_COLOURS["no workers"]}"/>']
     for round_ in rounds:
-        left, width = (round_.started - start) / total * _WIDTH, (_end(round_) - round_.started) / total * _WIDTH
+        left = (round_.started - start) / total * _WIDTH
+        width = (_end(round_) - round_.started) / total * _WIDTH
         colour = _COLOURS["running" if _is_running(round_, state) else _result(round_)]
         shapes.append(
             f'<rect x="{left:.1f}" width="{max(width - 1, 1):.1f}" height="32" fill="{colour}">'
@@ -146,7 +147,8 @@ def _settings(config: Elastic, in_force: Settings) -> str:
 
 
 def render(config: Elastic, state: State, charts: Charts, now: float) -> str:
-    history, progress = state.history, state.progress
+    history = state.history
+    progress = state.progress
     has_failed = state.phase is Phase.FINISHED and not history.succeeded
     position = f"{progress.summary()}. " if progress and progress.steps.last is not None else ""
     parts = [

@@ -41,7 +41,8 @@ def read_startup_failure(file: Path, node: str) -> Failure:
 def write_error(file: Path, error: ElasticError) -> None:
     """flytekit's own wording opens with our frames, and has the message twice."""
     document = ErrorDocument.FromString(file.read_bytes())
-    document.error.message, document.error.code = str(error), error.error_code
+    document.error.message = str(error)
+    document.error.code = error.error_code
     is_retryable = isinstance(error, RetryableError)
     document.error.kind = ContainerError.RECOVERABLE if is_retryable else ContainerError.NON_RECOVERABLE
     file.write_bytes(document.SerializeToString())

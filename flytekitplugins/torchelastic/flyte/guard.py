@@ -38,7 +38,8 @@ class ResultGuard:
     """Takes the place of `put_data` on the pod's `FileAccessProvider`, which is also where it is found again."""
 
     def __init__(self, ctx: FlyteContext, config: Elastic) -> None:
-        self._ctx, self._put_data = ctx, ctx.file_access.put_data
+        self._ctx = ctx
+        self._put_data = ctx.file_access.put_data
         self._settings = make_settings(config, ctx, os.environ)
         self._node_thread: NodeThread | None = None
         self.error: ElasticError | None = None

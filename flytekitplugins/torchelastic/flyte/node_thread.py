@@ -53,9 +53,13 @@ class NodeThread:
         checkpoints: str,
         restarts: int,
     ) -> None:
-        blobs, params, is_alone = Blobs(ctx.file_access), ctx.user_space_params, settings.endpoint is None
+        blobs = Blobs(ctx.file_access)
+        params = ctx.user_space_params
+        is_alone = settings.endpoint is None
         outputs = params.output_metadata_prefix if settings.in_pod else None
-        self._is_alone, self._shutdown, self._interrupted = is_alone, Shutdown(), False
+        self._is_alone = is_alone
+        self._shutdown = Shutdown()
+        self._interrupted = False
         self.has_given_up = False
         """Whether this process exits with a code other than 0."""
         self._node = Node(
@@ -128,7 +132,8 @@ class NodeThread:
 
     def _request_shutdown(self, number: int, _frame: object) -> None:
         if number == signal.SIGINT:
-            self._shutdown.is_urgent, self._interrupted = self._shutdown.is_requested, True
+            self._shutdown.is_urgent = self._shutdown.is_requested
+            self._interrupted = True
             if not self._shutdown.is_urgent:
                 self._loop.call_soon_threadsafe(log.warning, "The workers may save. Ctrl-C again ends them at once.")
         self._shutdown.is_requested = True

@@ -45,7 +45,8 @@ def _compiled(workflow: Any, inputs: dict[str, Any]) -> list[Node]:
 
 def next_node() -> Node | None:
     """That of the call that the running workflow makes now."""
-    frames, state = list(_frames()), FlyteContextManager.current_context().execution_state
+    frames = list(_frames())
+    state = FlyteContextManager.current_context().execution_state
     for ended in _runs.keys() - set(frames):
         del _runs[ended]
     depth = next((place for place, each in enumerate(frames) if _flytekit.executed_workflow(each)), None)

@@ -44,7 +44,8 @@ class ElasticResolver(TaskResolverMixin):
     """Its arguments hold enough of the config for a pod whose import fails to take part in the job."""
 
     def __init__(self, inner: TaskResolverMixin, config: Elastic) -> None:
-        self._inner, self._config = inner, config
+        self._inner = inner
+        self._config = config
 
     @property
     def location(self) -> str:
@@ -59,10 +60,12 @@ class ElasticResolver(TaskResolverMixin):
         budgets = f"{config.max_restarts},{config.max_preemptions}"
         own = ["nnodes", str(config.nnodes), "budgets", budgets, "timeouts", timeouts]
         # A task's module is imported again in the pod, and there its config is as that defines it.
-        inner, origin = self._inner.loader_args(settings, t.origin), t.origin
+        inner = self._inner.loader_args(settings, t.origin)
+        origin = t.origin
         is_found = self._inner is not default_task_resolver or not origin.shares_function
         if not is_found and (variable := origin.variable):
-            inner, is_found = ["task-module", variable[0], "task-name", variable[1]], True
+            inner = ["task-module", variable[0], "task-name", variable[1]]
+            is_found = True
         own += ["config", "as-defined" if is_found and t is origin else encode(config)]
         return [*own, "resolver", self._inner.location, *inner]
 

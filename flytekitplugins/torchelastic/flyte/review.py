@@ -14,7 +14,9 @@ from ..core.settings import replaces_pods, safe_backoff_limit
 from ..spec import pod, values
 from .definition import Definition
 
-_LEAST_SHM, _LEAST_LEASE, _LEAST_TTL = 2**20, 1, 60
+_LEAST_SHM = 2**20
+_LEAST_LEASE = 1
+_LEAST_TTL = 60
 
 
 def check_shared_memory(task: Definition) -> None:
@@ -67,7 +69,8 @@ def warnings_for(task: Definition) -> Iterator[str]:
         )
     if config.preload and config.start_method == "spawn":
         yield f"preload={config.preload!r} has no effect with start_method='spawn'."
-    shm, memory = task.shm_memory_limit, _memory(task)
+    shm = task.shm_memory_limit
+    memory = _memory(task)
     # A size that does not parse is the backend's to refuse.
     with contextlib.suppress(ValueError):
         if shm and memory and values.size_in_bytes(shm) > values.size_in_bytes(memory):
@@ -110,7 +113,8 @@ def _about_run_policy(config: Elastic, policy: RunPolicy) -> Iterator[str]:
 
 def _about_platform(config: Elastic, template: PodTemplate) -> Iterator[str]:
     spec: Any = template.pod_spec
-    is_job, policy = config.nnodes != 1, getattr(spec, "restart_policy", None)
+    is_job = config.nnodes != 1
+    policy = getattr(spec, "restart_policy", None)
     if is_job and (sidecars := _sidecars(template)):
         yield (
             f"the job ends only when its containers {sidecars} have exited too. Make a sidecar an init container with "

@@ -124,7 +124,8 @@ def _launchers(
     folder: Path,
     stack: contextlib.ExitStack,
 ) -> list[ProcessLauncher]:
-    config, is_alone = task.config, not settings.endpoint
+    config = task.config
+    is_alone = not settings.endpoint
     shares = share_machine(environment, config.nproc_per_node, settings.min_nodes if is_alone else 1, is_alone)
     method = _start_method(config, settings, shares[0][0])
     if method == "fork" != config.start_method:
@@ -138,7 +139,8 @@ def _launchers(
         stack.enter_context(contextlib.closing(ForkServer(method, preload, variables, path, call)))
         for _, variables in shares
     ]
-    script, call_file = serialization.guarded_script(call.function), folder / "call"
+    script = serialization.guarded_script(call.function)
+    call_file = folder / "call"
     stack.callback(call_file.unlink, missing_ok=True)
     if method != "fork":
         _write_call(call, call_file, script is not None)
@@ -174,11 +176,10 @@ def _launchers(
             cast(Any, config.log_ranks),
         )
         # The stock plugin's default was 5 s, which configs that were copied from it would only wait out.
-        interval, run_id = min(cast(float, config.monitor_interval), 1.0), context.execution_id.name or "local"
-        files, advisor = (
-            folder / f"node-{index}",
-            Advisor(config, task.termination_log if settings.in_pod and is_alone else None),
-        )
+        interval = min(cast(float, config.monitor_interval), 1.0)
+        run_id = context.execution_id.name or "local"
+        files = folder / f"node-{index}"
+        advisor = Advisor(config, task.termination_log if settings.in_pod and is_alone else None)
         blobs = Blobs(FlyteContextManager.current_context().file_access)
         uploader = stack.enter_context(contextlib.closing(Uploader(copies, blobs, settings.join_timeout)))
         launchers.append(ProcessLauncher(node, server, setup, files, advisor, run_id, settings, interval, uploader))
@@ -192,7 +193,8 @@ def _blob_clients(context: TaskContext) -> list[str]:
 
 
 def _requirements(task: Definition, in_pod: bool) -> preflight.Requirements:
-    config, by_gpu = task.config, task.config.nproc_per_node == "gpu"
+    config = task.config
+    by_gpu = task.config.nproc_per_node == "gpu"
     if not in_pod:
         return preflight.Requirements(needs_gpus=by_gpu)
     shm = task.shm_memory_limit or config.dshm_size_limit
@@ -232,7 +234,10 @@ def _write_call(call: Invocation, file: Path, main_is_imported: bool) -> None:
 def _conclude(
     task: Definition, ctx: FlyteContext, state: State, folders: list[Path], publisher: watching.Publisher | None
 ) -> Any:
-    params, files, history, is_local = ctx.user_space_params, folders[0], state.history, not state.settings.in_pod
+    params = ctx.user_space_params
+    files = folders[0]
+    history = state.history
+    is_local = not state.settings.in_pod
     params.decks.extend(watching.users_decks(files))
     if publisher:
         Deck("Elastic", publisher.page(state))

@@ -67,7 +67,8 @@ def pod_name() -> str | None:
     given = os.environ.get("FLYTE_INTERNAL_WORKER_NAME") or os.environ.get("_F_WN") or ""
     if re.search(r"-worker-\d+$", given):
         return given
-    own, first = socket.gethostname().split(".")[0], (_endpoint() or [""])[0].split(".")[0]
+    own = socket.gethostname().split(".")[0]
+    first = (_endpoint() or [""])[0].split(".")[0]
     return own if first.endswith("-worker-0") and re.fullmatch(re.escape(first[:-1]) + r"\d+", own) else None
 
 

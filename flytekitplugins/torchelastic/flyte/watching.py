@@ -40,8 +40,12 @@ def users_decks(folder: Path) -> list[Any]:
 
 class Publisher:
     def __init__(self, task: Definition, ctx: FlyteContext, folder: Path, state: Callable[[], State | None]) -> None:
-        self._task, self._params, self._folder, self._state = task, ctx.user_space_params, folder, state
-        self._blobs, self._charts_uri = Blobs(ctx.file_access), f"{self._params.output_metadata_prefix}/_elastic/charts"
+        self._task = task
+        self._params = ctx.user_space_params
+        self._folder = folder
+        self._state = state
+        self._blobs = Blobs(ctx.file_access)
+        self._charts_uri = f"{self._params.output_metadata_prefix}/_elastic/charts"
         self._inherited: tuple[int, progress.Charts] = (0, {})
         self._closed = threading.Event()
         self._thread = threading.Thread(target=contextvars.copy_context().run, args=[self._run], daemon=True)
@@ -64,11 +68,13 @@ class Publisher:
         return deck.render(self._task.config, state, self._charts(state), time.time())
 
     def _run(self) -> None:
-        published_at, events = -math.inf, None
+        published_at = -math.inf
+        events = None
         while not self._closed.wait(_POLL):
             if (state := self._state()) is None:
                 continue
-            history, own = state.history, self._folder / DECKS_FILE
+            history = state.history
+            own = self._folder / DECKS_FILE
             latest = [
                 state.phase,
                 history.last_round,
@@ -79,7 +85,8 @@ class Publisher:
             with contextlib.suppress(OSError):
                 latest.append(own.stat().st_mtime_ns)
             if latest != events or time.monotonic() - published_at >= INTERVAL:
-                published_at, events = time.monotonic(), latest
+                published_at = time.monotonic()
+                events = latest
                 try:
                     self._publish(state)
                 except Exception as error:

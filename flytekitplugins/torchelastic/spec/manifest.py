@@ -27,7 +27,8 @@ HEADER = """\
 # with_overrides. The training operator adds the PET_* variables. GPU names here are Flyte's defaults.
 """
 _GPU = "nvidia.com/gpu"
-_DEVICE_LABEL, _PARTITION_LABEL = "k8s.amazonaws.com/accelerator", "k8s.amazonaws.com/gpu-partition-size"
+_DEVICE_LABEL = "k8s.amazonaws.com/accelerator"
+_PARTITION_LABEL = "k8s.amazonaws.com/gpu-partition-size"
 
 
 def image_specs(task: Any) -> list[ImageSpec]:
@@ -46,7 +47,8 @@ def registered(task: Any, default_image: str | None = None) -> TaskTemplate:
 
 
 def build(template: TaskTemplate) -> dict[str, Any]:
-    spec, primary_name = copy.deepcopy(template.k8s_pod.pod_spec), template.config["primary_container_name"]
+    spec = copy.deepcopy(template.k8s_pod.pod_spec)
+    primary_name = template.config["primary_container_name"]
     primary = next(container for container in spec["containers"] if container["name"] == primary_name)
     for container in spec["containers"] + spec.get("initContainers", []):
         _complete_resources(container)
@@ -99,7 +101,8 @@ def _apply_extended_resources(extended: Any, spec: dict[str, Any], primary: dict
     has_gpus = any(_GPU in container.get("resources", {}).get("limits", {}) for container in spec["containers"])
     if not (extended and extended.HasField("gpu_accelerator") and has_gpus):
         return
-    accelerator, requirements = extended.gpu_accelerator, []
+    accelerator = extended.gpu_accelerator
+    requirements = []
     for key, value in ((_DEVICE_LABEL, accelerator.device), (_PARTITION_LABEL, accelerator.partition_size)):
         if value:
             requirements.append({"key": key, "operator": "In", "values": [value]})
@@ -115,7 +118,8 @@ def _apply_extended_resources(extended: Any, spec: dict[str, Any], primary: dict
 
 
 def _job(custom: dict[str, Any], pod_template: dict[str, Any]) -> dict[str, Any]:
-    elastic, workers = custom["elasticConfig"], custom["workerReplicas"]
+    elastic = custom["elasticConfig"]
+    workers = custom["workerReplicas"]
     replaces = workers.get("restartPolicy") == "RESTART_POLICY_ON_FAILURE"
     job: dict[str, Any] = {
         "elasticPolicy": {

@@ -72,7 +72,8 @@ def _add_nccl_variables(config: Config, container: V1Container) -> None:
 def yield_nccl_variables(template: PodTemplate, environment: Mapping[str, str]) -> PodTemplate:
     """A copy in which a value that `environment` gives either NCCL name replaces the template's under both."""
     template = copy.deepcopy(template)
-    container, value = primary(template), nccl_value(environment)
+    container = primary(template)
+    value = nccl_value(environment)
     if container is not None and container.env and value is not None:
         container.env = [
             V1EnvVar(name=variable.name, value=value) if variable.name in NCCL_VARIABLES else variable
@@ -109,7 +110,8 @@ def mount_at(template: PodTemplate, path: str) -> V1VolumeMount | None:
 
 
 def empty_dir_at(template: PodTemplate, path: str) -> V1EmptyDirVolumeSource | None:
-    mount, volumes = mount_at(template, path), getattr(template.pod_spec, "volumes", None) or []
+    mount = mount_at(template, path)
+    volumes = getattr(template.pod_spec, "volumes", None) or []
     return next((volume.empty_dir for volume in volumes if mount and volume.name == mount.name), None)
 
 

@@ -21,7 +21,8 @@ _TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no"
 _MOST_RANKS = 2**16
 _INT32_MAX = 2**31 - 1
 # Above any real use. A slip of the keyboard must not fill a machine or a cluster.
-MOST_NODES, MOST_WORKERS = 16384, 1024
+MOST_NODES = 16384
+MOST_WORKERS = 1024
 MOST_LOCAL_NODES = 64
 
 
@@ -78,7 +79,8 @@ def choice(field: str, value: object, options: Mapping[str, str]) -> str:
 
 def node_range(field: str, value: object) -> tuple[int, int]:
     parts = [_as_int(part) for part in (value.split(":") if isinstance(value, str) else [value])]
-    low, high = parts[0], parts[-1]
+    low = parts[0]
+    high = parts[-1]
     if len(parts) > 2 or low is None or high is None:
         raise invalid(field, value, "is neither a number of nodes nor a range 'min:max'", "2:4")
     if min(low, high) < 1 or high > MOST_NODES:

@@ -50,7 +50,8 @@ def run_script(script: str | os.PathLike, *args: object) -> None:
             "that the task imports: use `pyflyte run --copy all`, or put it in the image. Give each argument by "
             'itself. For example: run_script("train.py", "--epochs", 3)'
         )
-    argv, path = sys.argv[:], sys.path[:]
+    argv = sys.argv[:]
+    path = sys.path[:]
     sys.argv[:] = [name, *_words(args)]
     sys.path.insert(0, os.path.dirname(os.path.realpath(file)) if file else os.getcwd())
     # Hydra would print an exception and exit, which leaves the task's error with no cause.
@@ -65,4 +66,5 @@ def run_script(script: str | os.PathLike, *args: object) -> None:
         if exit_.code not in (None, 0) or has_stopped() or signals.noted:
             raise
     finally:
-        sys.argv[:], sys.path[:] = argv, path
+        sys.argv[:] = argv
+        sys.path[:] = path

@@ -20,7 +20,8 @@ import cloudpickle
 class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: Any, main_is_imported: bool, function: object) -> None:
         super().__init__(file, protocol=5)
-        self._main_is_imported, self._function = main_is_imported, function
+        self._main_is_imported = main_is_imported
+        self._function = function
         self.paths: list[str] = []
 
     def reducer_override(self, value: Any) -> Any:

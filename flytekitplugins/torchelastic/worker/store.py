@@ -13,7 +13,8 @@ _SHARED = "TORCHELASTIC_USE_AGENT_STORE"
 
 
 def route_stores(spans_machines: bool) -> None:
-    own_port, local_ranks = int(os.environ["MASTER_PORT"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    own_port = int(os.environ["MASTER_PORT"])
+    local_ranks = int(os.environ["LOCAL_WORLD_SIZE"])
     own_machine = {"localhost", "127.0.0.1", "::1", "0.0.0.0"} - {os.environ["MASTER_ADDR"]}
     stores: dict[tuple, Any] = {}
     uses: collections.Counter[tuple] = collections.Counter()
@@ -27,7 +28,8 @@ def route_stores(spans_machines: bool) -> None:
                 f"A group of {world_size} ranks cannot meet at {host}:{port}, which is another machine on each node. "
                 "Leave MASTER_ADDR as it is: it is the address of rank 0's node."
             )
-        key, shared = (host, port, rank, world_size), os.environ.get(_SHARED, "False")
+        key = (host, port, rank, world_size)
+        shared = os.environ.get(_SHARED, "False")
         if key not in stores:
             # With the variable set, torch would wait for an agent's store at the user's port, where there is none.
             os.environ[_SHARED] = shared if port == own_port else "False"

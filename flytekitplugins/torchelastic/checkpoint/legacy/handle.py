@@ -30,7 +30,8 @@ from .store import CheckpointStore
 
 _BYTES_FILE = SyncCheckpoint.TMP_DST_PATH
 # A rank keeps as many of its last saves. Of shards more, since the others may be that far behind.
-_VERSIONS, _SHARD_VERSIONS = 2, 8
+_VERSIONS = 2
+_SHARD_VERSIONS = 8
 _T = TypeVar("_T")
 _thread_locks: dict[int, Any] = {}
 
@@ -189,7 +190,8 @@ class ElasticCheckpoint(Checkpoint):
             self._store.write_journal(self._start().round, self._rank, journal)
 
     def _commit(self, slot: str, paths: dict[str, str]) -> None:
-        store, real_paths = self._store, [os.path.realpath(path, strict=True) for path in paths.values()]
+        store = self._store
+        real_paths = [os.path.realpath(path, strict=True) for path in paths.values()]
         root = store.data_folder(self._start().round, uuid.uuid4().hex)
         save = Save(self._rank, slot, root, list(paths), 0, time.time(), self._start().ranks)
         own = selection.slots(save)

@@ -18,7 +18,9 @@ from .store import CheckpointStore, first_saves
 
 class CheckpointManager:
     def __init__(self, blobs: Blobs, prefix: str) -> None:
-        self._blobs, self._prefix, self._store = blobs, prefix, CheckpointStore(blobs, prefix)
+        self._blobs = blobs
+        self._prefix = prefix
+        self._store = CheckpointStore(blobs, prefix)
         self._index: Index | None = None
         self._sweeper = ThreadPoolExecutor(1, "elastic-sweep")
 

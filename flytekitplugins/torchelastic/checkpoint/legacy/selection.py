@@ -34,7 +34,8 @@ def _folder(save: Save) -> tuple[int, str] | None:
 
 def overlay(saves: Sequence[Save], depth: int = 1) -> list[Save]:
     """Leaves out each file that its rank has saved again, and each folder too. `depth` versions stay."""
-    later, left = Counter[tuple | None](), []
+    later = Counter[tuple | None]()
+    left = []
     for save in reversed(saves):
         files = [name for name in save.files if later[save.rank, slot_of(name), None] < depth]
         if files and not (_folder(save) and later[_folder(save)] >= depth):
@@ -56,7 +57,8 @@ def shard_sets(index: Index, journals: Mapping[int, Journal]) -> dict[str, set[i
             names[family_of(slot)][rank].add(slot)
     sets = {}
     for family, by_rank in names.items():
-        first, before = by_rank[min(by_rank)], earlier[family]
+        first = by_rank[min(by_rank)]
+        before = earlier[family]
         had_all = bool(before) and len({save.rank for save in before}) == before[-1].ranks
         # Other ranks that save shards at all have begun by rank 0's third save.
         is_early = all(save.count < 3 for save in journals.get(0, Journal()).saves if family in _families(save))
@@ -113,7 +115,8 @@ def newest(index: Index, journals: Mapping[int, Journal]) -> Selection:
     limits: dict[int, int] = {}
     for family, ranks in sets.items():
         own = [save for save in fresh if family in _families(save)]
-        last, whole = max((save.count for save in own), default=0), _whole_count(own, index, family, ranks)
+        last = max((save.count for save in own), default=0)
+        whole = _whole_count(own, index, family, ranks)
         if whole < last:
             limits[last] = min(whole, limits.get(last, whole))
     folders = {save.rank: save for save in fresh if save.slot.startswith(FOLDER)}.values()
@@ -143,7 +146,8 @@ def _cut(fresh: list[Save], index: Index, sharded: set[str], limits: Mapping[int
     for save in fresh:
         lasts |= {kind: max(save.count, lasts.get(kind, 0)) for kind in kinds(save)}
     counts = {save.count for save in index.saves if _families(save) & sharded} - {0}
-    taken, dropped = [], []
+    taken = []
+    dropped = []
     for save in fresh:
         limit = min(limits.get(lasts[kind], save.count) for kind in kinds(save))
         if save.count <= limit:
