@@ -23,6 +23,7 @@ from .uploader import Uploader
 from .worker_group import Workers
 
 _LEFTOVER_PATIENCE = 300
+_RESERVE = 2**16
 
 
 @dataclass
@@ -80,6 +81,8 @@ class ProcessLauncher:
     def _empty_folder(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir(parents=True, exist_ok=True)
+        # If the workers fill the disk, removing the folder then makes room for the task's error.
+        (self.folder / "reserve").write_bytes(bytes(_RESERVE))
 
     async def _start_each(self, workers: Workers, round_: StartRound, store_host: str) -> bool:
         """False if the fork server has died."""

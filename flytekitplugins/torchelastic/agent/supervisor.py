@@ -10,7 +10,7 @@ from ..core.concurrency import Changes, Clock, Shutdown, first
 from ..core.log import log
 from ..core.network import Connection
 from ..core.protocol import FlytekitIndex, IndexWanted, Message, Reported, StartRound, StopAt, StopReason, StopRound
-from ..core.records import Kind, Loss, Report, StackDump
+from ..core.records import Kind, Loss, Report
 from ..core.settings import REMINDER_INTERVAL, Settings
 from .interfaces import Launcher, WorkerGroup
 from .saves import Saves
@@ -112,14 +112,15 @@ class Supervisor:
                 await group.kill()
                 return Report(returned=returned, activity=group.activity())
             await self._supervise(group, None)
-        dumps = await self._settle(group)
-        loss = None
-        if self._shutdown.is_requested:
-            # A machine that shuts down signals the workers too, so one that returned with the signal has not finished.
-            loss = Loss.PREEMPTED
-        else:
+        await self._settle(group)
+        # A machine that shuts down signals the workers too, so one that returned with the signal has not finished.
+        loss = Loss.PREEMPTED if self._shutdown.is_requested else None
+        if loss is None:
             returned = group.returned
+        # Before the signal that asks for a stack, which may break a native call off.
         failures = group.failures
+        is_explained = loss or {StopReason.FAULT, *_MAY_SAVE} & {*self._reasons}
+        dumps = await group.stack_dumps() if group.running and not is_explained else []
         # Ranks that nothing has told to stop yet may still come to their end.
         may_have_finished = await self._stop(group)
         return Report(loss, group.returned if may_have_finished else returned, failures, dumps)
@@ -140,16 +141,14 @@ class Supervisor:
 
         await first(group.changed(), self._changes.until(has_news, timeout), self._shutdown.until(has_news))
 
-    async def _settle(self, group: WorkerGroup) -> list[StackDump]:
-        """Waits for the cause of the round's end to show itself. If it does not, looks where the ranks are."""
+    async def _settle(self, group: WorkerGroup) -> None:
+        """Waits for the cause of the round's end to show itself."""
         since = self._clock.monotonic()
         while group.running and not self._shutdown.is_requested:
             left = since + min(_SETTLE.get(reason, 0) for reason in self._reasons) - self._clock.monotonic()
             if left <= 1e-3:
                 break
             await self._supervise(group, left)
-        is_explained = self._shutdown.is_requested or {StopReason.FAULT, *_MAY_SAVE} & {*self._reasons}
-        return await group.stack_dumps() if group.running and not is_explained else []
 
     async def _stop(self, group: WorkerGroup, is_alone: bool = False) -> bool:
         is_unsignalled = group.terminate(self._may_save())
