@@ -57,7 +57,8 @@ def examine(node: NodeInfo, environment: Mapping[str, str], needs: Requirements)
     known = len(node.checks)
     inspect(node, environment, needs)
     for check in node.checks[known:]:
-        check.detail += " Elastic(preflight=False) skips this check." * (check.status == "fail")
+        if check.status == "fail":
+            check.detail += " Elastic(preflight=False) skips this check."
     facts = [f"{name} {version}" for name, version in node.versions.items() if version != "none"]
     facts += [check.detail for check in node.checks if check.status == "ok" and check.name in ("shm", "gpus")]
     log.info("%s: %d worker(s), %s", node.name, node.workers, ", ".join(facts))
@@ -109,11 +110,10 @@ def check_gpus(
         advice = (
             "Check the pod's GPU request, and that LD_LIBRARY_PATH has the driver: on GKE, /usr/local/nvidia/lib64."
         )
-        yield (
-            Check("gpus", "fail", f"GPUs were asked for, but torch can use none. {advice}")
-            if needed
-            else Check("gpus", "ok", "no GPU")
-        )
+        if needed:
+            yield Check("gpus", "fail", f"GPUs were asked for, but torch can use none. {advice}")
+        else:
+            yield Check("gpus", "ok", "no GPU")
         return
     found = f"{len(devices)} x {devices[0].name}"
     if workers > len(devices):
@@ -127,17 +127,16 @@ def check_gpus(
     if not build.cuda and not build.hip:
         yield Check("torch build", severity, f"torch {build.torch} is a CPU build, and cannot use {found}.")
         return
-    yield (
-        Check("nccl", "ok", f"NCCL {build.nccl}")
-        if build.nccl
-        else Check("nccl", "warn", "torch was built without NCCL.")
-    )
+    if build.nccl:
+        yield Check("nccl", "ok", f"NCCL {build.nccl}")
+    else:
+        yield Check("nccl", "warn", "torch was built without NCCL.")
     if build.cuda and driver:
         yield _check_driver(build.cuda, driver, "warn" if has_compat else severity)
-    for gpu in {
-        gpu.capability: gpu for gpu in devices if gpu.capability and build.cuda and build.architectures
-    }.values():
-        yield _check_architecture(gpu, build.architectures, severity)
+    if build.cuda and build.architectures:
+        one_of_each_kind = {gpu.capability: gpu for gpu in devices if gpu.capability}
+        for gpu in one_of_each_kind.values():
+            yield _check_architecture(gpu, build.architectures, severity)
 
 
 def _check_driver(cuda: str, driver: Driver, severity: str) -> Check:

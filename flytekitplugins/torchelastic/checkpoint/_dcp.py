@@ -47,13 +47,15 @@ def _without_checksums() -> Iterator[None]:
     """torch never reads them. Before 2.6 they cannot be left out, and are then those of other data."""
     from torch import serialization
 
-    before = getattr(serialization, "get_crc32_options", bool)()
-    choose = getattr(serialization, "set_crc32_options", bool)
-    choose(False)
+    if not hasattr(serialization, "set_crc32_options"):
+        yield
+        return
+    before = serialization.get_crc32_options()
+    serialization.set_crc32_options(False)
     try:
         yield
     finally:
-        choose(before)
+        serialization.set_crc32_options(before)
 
 
 def _written(tensor: Any, data_size: int) -> list[bytes]:

@@ -51,7 +51,8 @@ def _log_of(blobs: AsyncBlobs, prefix: str, writer: str = "") -> NumberedLog[Cat
 
 async def read(blobs: AsyncBlobs, prefix: str) -> list[StoredCheckpoint] | None:
     """None if the attempt never got to a round."""
-    entry = await (entries := _log_of(blobs, prefix)).refresh()
+    entries = _log_of(blobs, prefix)
+    entry = await entries.refresh()
     check_format(entry.format, prefix)
     return entry.checkpoints if entries.version else None
 

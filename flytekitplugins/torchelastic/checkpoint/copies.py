@@ -35,7 +35,8 @@ def memory_folder(volume: str) -> Iterator[Path | None]:
             with contextlib.suppress(OSError), locked(other, fcntl.LOCK_EX | fcntl.LOCK_NB):
                 shutil.rmtree(other)
         folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=volume))
-        (lock := contextlib.ExitStack()).enter_context(locked(folder))
+        lock = contextlib.ExitStack()
+        lock.enter_context(locked(folder))
     with lock:
         try:
             yield folder
@@ -59,14 +60,16 @@ class CheckpointCopies:
 
     def __post_init__(self) -> None:
         # Listed once for each copy.
-        self._spare: tuple[Path | None, dict[Path, os.stat_result]] = None, {}
+        self._spare_files: dict[Path, os.stat_result] = {}
+        self._spare_listed_for: Path | None = None
 
     def _folders(self, checkpoint: str) -> list[Path]:
         return [root / checkpoint for root in (self.memory, self.disk) if root]
 
     def marks(self, checkpoint: str) -> Path:
         """Where the node's ranks note who makes which file."""
-        (folder := self.disk / checkpoint / "marks").mkdir(parents=True, exist_ok=True)
+        folder = self.disk / checkpoint / "marks"
+        folder.mkdir(parents=True, exist_ok=True)
         return folder
 
     def find(self, checkpoint: str, name: str) -> Path | None:
@@ -80,7 +83,9 @@ class CheckpointCopies:
         return {file.name: status.st_size for file, status in found if file.suffix}
 
     def _in_memory(self) -> list[os.stat_result]:
-        return [each for folder in (self.memory.iterdir() if self.memory else ()) for each in _files(folder).values()]
+        if not self.memory:
+            return []
+        return [status for folder in self.memory.iterdir() for status in _files(folder).values()]
 
     def inodes(self) -> set[int]:
         return {each.st_ino for each in self._in_memory()}
@@ -89,35 +94,42 @@ class CheckpointCopies:
         """A file with room for `size` bytes and any content. Of the spare ones, the `preferred` inodes go first."""
         marks = self.marks(checkpoint)
         if self.memory and size:
-            (file := self.memory / checkpoint / name).parent.mkdir(exist_ok=True)
+            file = self.memory / checkpoint / name
+            file.parent.mkdir(exist_ok=True)
             if self._reuse(file, size, preferred) or self._reserve(marks, size):
                 try:
                     with open(file, "ab") as opened:
                         # A mapped page that the volume cannot give would be a bus error.
-                        os.posix_fallocate(opened.fileno(), start := min(opened.tell(), size - 1), size - start)
+                        start = min(opened.tell(), size - 1)
+                        os.posix_fallocate(opened.fileno(), start, size - start)
                     return file
                 except OSError:
                     file.unlink(missing_ok=True)
             if is_first(self.disk, "spilled"):
-                held, room = (text.size(each) for each in self._usage())
+                held, room = self._usage()
                 log.warning(
                     "Checkpoints may take %d%% of the %s that %s and the memory limit leave. They hold %s, so a file "
                     "of %s and any more go to the local disk, which is slower. Raise dshm_size_limit or the memory.",
-                    *(100 * SHARE, room, self.memory.parent, held, text.size(size)),
+                    *(100 * SHARE, text.size(room), self.memory.parent, text.size(held), text.size(size)),
                 )
-        (file := self.disk / checkpoint / name).touch()
+        file = self.disk / checkpoint / name
+        file.touch()
         return file
 
     def _reuse(self, file: Path, size: int, preferred: Collection[int]) -> bool:
-        if self._spare[0] != file.parent:
-            self._spare = file.parent, _files(file.parent.with_name(_SPARE))
-        spare = self._spare[1] if size >= LEAST_REUSED else {}
+        if self._spare_listed_for != file.parent:
+            self._spare_files = _files(file.parent.with_name(_SPARE))
+            self._spare_listed_for = file.parent
+        if size < LEAST_REUSED:
+            return False
+        spare = self._spare_files
         fitting = [(each, status) for each, status in list(spare.items()) if abs(status.st_size - size) <= size / 8]
         fitting.sort(key=lambda pair: (pair[1].st_ino not in preferred, abs(pair[1].st_size - size)))
         for each, _ in fitting:
             spare.pop(each, None)
             with contextlib.suppress(FileNotFoundError):
-                return bool(each.rename(file))
+                each.rename(file)
+                return True
         return False
 
     def _usage(self) -> tuple[int, int]:
@@ -128,7 +140,8 @@ class CheckpointCopies:
 
     def _reserve(self, marks: Path, size: int) -> bool:
         with locked(marks):
-            if (file := marks / "allowance").exists():
+            file = marks / "allowance"
+            if file.exists():
                 allowance = int(file.read_text() or 0)
             else:
                 held, room = self._usage()

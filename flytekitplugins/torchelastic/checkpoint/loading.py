@@ -79,10 +79,12 @@ class Checkpoint:
 
     def _restorer(self, reader: _Reader, state: MutableMapping[str, Any]) -> Restorer:
         # Mostly a rank's own manifest is enough, and a large job has hundreds of others.
-        if state and (own := reader.manifest(own_only=True)).outlines:
+        own = reader.manifest(own_only=True) if state else Manifest()
+        if own.outlines:
             with contextlib.suppress(Mismatch):
                 return Restorer(own, state)
-        if not (manifest := reader.manifest()).outlines:
+        manifest = reader.manifest()
+        if not manifest.outlines:
             raise ValueError(f"The checkpoint at {self.uri} is a folder. Use download() to get its files.")
         try:
             return Restorer(manifest, state)
@@ -128,11 +130,13 @@ class Checkpoint:
         storage = self._storage
         since = time.monotonic()
         with contextlib.ExitStack() as stack:
-            copies = storage.copies or CheckpointCopies(
-                None, Path(stack.enter_context(tempfile.TemporaryDirectory())), int
-            )
+            copies = storage.copies
+            if copies is None:
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+                copies = CheckpointCopies(memory=None, disk=folder, free_memory=lambda: 0)
             stack.enter_context(copies.in_use())
-            yield (reader := _Reader(self._stored, storage, copies))
+            reader = _Reader(self._stored, storage, copies)
+            yield reader
         if self._speaks(verb):
             size = text.size(self._stored.size)
             fetched = text.size(reader.downloaded)

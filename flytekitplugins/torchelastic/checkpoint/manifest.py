@@ -68,9 +68,9 @@ def merge(manifests: Iterable[Manifest]) -> tuple[Manifest, list[str]]:
                 chunks.setdefault(name, {}).setdefault((*chunk.offsets, *chunk.sizes), chunk)
         for key, outline in manifest.outlines.items():
             merged.outlines.setdefault(key, outline)
-        differing |= {
-            path: None for path, file in manifest.files.items() if merged.files.setdefault(path, file) != file
-        }
+        for path, file in manifest.files.items():
+            if merged.files.setdefault(path, file) != file:
+                differing[path] = None
     items = {name: replace(item, chunks=list(chunks.get(name, {}).values())) for name, item in merged.items.items()}
     return replace(merged, items=items), list(differing)
 

@@ -35,11 +35,16 @@ def _in_place(own: Any, value: Any) -> Any:
     kind = type(own).__name__
     if type(own) is not type(value):
         return value
-    if isinstance(own, list) or (kind == "ndarray" and own.shape == value.shape and own.flags.writeable):
-        own[... if kind == "ndarray" else slice(None)] = value
-    elif isinstance(own, set | collections.deque):
+    if isinstance(own, list):
+        own[:] = value
+    elif kind == "ndarray" and own.shape == value.shape and own.flags.writeable:
+        own[...] = value
+    elif isinstance(own, set):
         own.clear()
-        (own.update if isinstance(own, set) else own.extend)(value)
+        own.update(value)
+    elif isinstance(own, collections.deque):
+        own.clear()
+        own.extend(value)
     elif isinstance(own, random.Random):
         own.setstate(value.getstate())
     elif kind == "RandomState":
@@ -89,7 +94,9 @@ class Restorer:
             return self._plan_item(own, keys, is_strict, like)
         mine = dict(children(list(own) if isinstance(own, tuple) else own))
         wanted = dict(children(saved))
-        for key in (key for key in mine if key not in wanted and is_strict):
+        for key in mine:
+            if not is_strict or key in wanted:
+                continue
             if any(torch.is_tensor(each) or states.is_stateful(each) for each in states.leaves(mine[key])):
                 # Another rank may have saved it.
                 wanted[key] = {} if isinstance(mine[key], Mapping) else ...
@@ -129,7 +136,8 @@ class Restorer:
             # Those of quantisation take their shapes from the checkpoint.
             self._resizable |= {_address(each) for each in own.buffers() if not torch.nn.parameter.is_lazy(each)}
             # Ranks that hold different parts of a model, as a pipeline's stages do, may divide it differently now.
-            is_whole = sum(item.path[: len(keys)] == list(keys) for item in self.manifest.items.values()) <= len(saved)
+            its_items = [item for item in self.manifest.items.values() if item.path[: len(keys)] == list(keys)]
+            is_whole = len(its_items) <= len(saved)
             if is_whole and (unexpected := [key for key in saved if key not in current]):
                 raise Mismatch(f"its {flat_name(keys)} has {text.listing(unexpected, 3)}, which this model has not")
             inner = self._plan(current, {key: saved.get(key, ...) for key in current}, keys, True)
@@ -146,9 +154,10 @@ class Restorer:
 
     def _plan_optimizer(self, own: Any, saved: Any, keys: Keys) -> Finish:
         orders = [group["params"] for group in saved["param_groups"]]
-        counts = [len(each) for each in orders], [len(group["params"]) for group in own.param_groups]
-        if counts[0] != counts[1]:
-            raise Mismatch(f"its {flat_name(keys)} has groups of {counts[0]} parameters, and this has {counts[1]}")
+        saved_sizes = [len(each) for each in orders]
+        own_sizes = [len(group["params"]) for group in own.param_groups]
+        if saved_sizes != own_sizes:
+            raise Mismatch(f"its {flat_name(keys)} has groups of {saved_sizes} parameters, and this has {own_sizes}")
         # Groups that are made from sets have another order in each process.
         names = states.parameter_names(self._state)
         by_name = [[names.get(each) for each in group["params"]] for group in own.param_groups]
@@ -159,7 +168,8 @@ class Restorer:
         inner = self._plan(current, saved, keys, False, {"state": parameters})
 
         def finish() -> Any:
-            for group, order in zip((state := inner())["param_groups"], orders, strict=True):
+            state = inner()
+            for group, order in zip(state["param_groups"], orders, strict=True):
                 group["params"] = order
             return state
 
@@ -176,10 +186,10 @@ class Restorer:
         is_tensor = (torch.is_tensor(own) or hasattr(own, "local_shards")) and not torch.nn.parameter.is_lazy(own)
         if is_tensor and item.dtype and self._may_fill(own, item, keys, is_strict):
             self.targets[name] = own
+        elif item.dtype:
+            self.targets[name] = self._allocate(item, own if is_tensor and like is None else like)
         else:
-            self.targets[name] = (
-                self._allocate(item, own if is_tensor and like is None else like) if item.dtype else None
-            )
+            self.targets[name] = None
 
         def finish() -> Any:
             value = self.targets[name]

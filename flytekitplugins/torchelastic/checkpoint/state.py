@@ -20,7 +20,9 @@ def flat_name(keys: Keys) -> str:
 
 def children(value: Any) -> list[tuple[Any, Any]]:
     """Of the containers that torch.distributed.checkpoint looks into."""
-    return list(value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, list) else ())
+    if isinstance(value, Mapping):
+        return list(value.items())
+    return list(enumerate(value)) if isinstance(value, list) else []
 
 
 def leaves(value: Any) -> Iterator[Any]:

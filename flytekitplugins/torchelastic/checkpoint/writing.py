@@ -9,6 +9,7 @@ import collections
 import contextlib
 import functools
 import json
+import math
 import mmap
 import os
 import uuid
@@ -134,8 +135,9 @@ class Writer:
         for name, pack in zip(names, packs, strict=True):
             for position, each in enumerate(value.write_item for value in pack):
                 chunk = each.tensor_data and each.tensor_data.chunk
-                where = (list(chunk.offsets), list(chunk.sizes)) if chunk else ([], [])
-                items[each.index.fqn].chunks.append(Chunk(name, position, *where))
+                offsets = list(chunk.offsets) if chunk else []
+                sizes = list(chunk.sizes) if chunk else []
+                items[each.index.fqn].chunks.append(Chunk(name, position, offsets, sizes))
         self._forget_deleted_files()
         # Each rank begins elsewhere, so it mostly writes the files that it has mapped before.
         order = list(zip(names, packs, strict=True))
@@ -165,22 +167,31 @@ class Writer:
         is_plain = type(data) is torch.Tensor and not data.is_quantized and data.numel()
         stored = data if is_plain else _dcp.serialize(data)
         is_shard = write_item.type.name == "SHARD"
+        if is_shard:
+            digest = ""
+        elif self._is_alone:
+            digest = "alone"
+        else:
+            digest = _tensor_digest(stored) if is_plain else _digest(stored)
         item = replace(
             item,
-            digest="" if is_shard else "alone" if self._is_alone else (_tensor_digest if is_plain else _digest)(stored),
+            digest=digest,
             dtype=str(data.dtype).removeprefix("torch."),
             size=list(tensor.size),
             sharding=[getattr(each, "dim", None) for each in placements],
         )
         items.setdefault(name, item)
-        # Within a mesh, the same shard is the same data.
-        owner = _mesh_name(whole.device_mesh) if placements else uuid.uuid4().hex if is_shard else item.digest
-        return _Value(
-            write_item, stored, data.nbytes if is_plain else len(stored), f"{name} {item.dtype} {tensor.chunk} {owner}"
-        )
+        owner = digest
+        if placements:
+            # Within a mesh, the same shard is the same data.
+            owner = _mesh_name(whole.device_mesh)
+        elif is_shard:
+            owner = uuid.uuid4().hex
+        size = data.nbytes if is_plain else len(stored)
+        return _Value(write_item, stored, size, f"{name} {item.dtype} {tensor.chunk} {owner}")
 
     def _write_pack(self, checkpoint: str, name: str, pack: list[_Value]) -> None:
-        capacity = -(-sum(value.size + _OVERHEAD for value in pack) // _SMALL) * _SMALL
+        capacity = math.ceil(sum(value.size + _OVERHEAD for value in pack) / _SMALL) * _SMALL
         path = self._copies.create(checkpoint, name, capacity, self._maps)
         with self._open(path, capacity) as stream:
             stream.write(trailer([_write(stream, each.data) for each in pack]))
@@ -219,7 +230,8 @@ class Writer:
                 )
             found = [Path(parent, name) for parent, _, names in os.walk(source, followlinks=True) for name in names]
             paths = {each.relative_to(source).as_posix(): each for each in sorted(found)}
-            paths = paths if os.path.isdir(source) else {os.path.basename(folder): Path(source)}
+            if not os.path.isdir(source):
+                paths = {os.path.basename(folder): Path(source)}
             copy_once = functools.cache(functools.partial(self._copy_file, checkpoint))
             listing.write_text(json.dumps({path: copy_once(file.resolve()) for path, file in paths.items()}))
 

@@ -36,7 +36,8 @@ def _check(saves: list[RankSave]) -> None:
         raise RuntimeError(f"rank {failed.rank} could not make its copy: {failed.error}")
     ranks = collections.defaultdict(list)
     for save in saves:
-        ranks[f"step {save.step}" + f" with tag {save.tag!r}" * (save.tag is not None)].append(save.rank)
+        tag = "" if save.tag is None else f" with tag {save.tag!r}"
+        ranks[f"step {save.step}{tag}"].append(save.rank)
     if len(ranks) > 1:
         named = text.listing([f"{label} on {text.ranks(each)}" for label, each in ranks.items()])
         raise _Misuse(f"the ranks named different steps or tags: {named}")
@@ -79,7 +80,8 @@ class Commits:
             case NoMoreSaves():
                 self._close(message)
             case RoundEnded() | None:
-                self._present -= {agent} if message is None else set()
+                if message is None:
+                    self._present.remove(agent)
                 self._close(NoMoreSaves(self._counts[agent], "the round ended before all ranks had saved it"))
             case _:
                 return

@@ -81,9 +81,8 @@ def lose(round_: Round, losses: Mapping[str, Loss], settings: Settings) -> Round
     loss = next((each for each in losses.values() if each is not Loss.PREEMPTED), Loss.PREEMPTED)
     names = [name for name in losses if losses[name] is loss]
     kind = Kind.PREEMPTED if loss is Loss.PREEMPTED else Kind.NODE_LOST
-    failure = Failure(
-        kind, f"node {text.listing(names)} {_LOSSES[loss]}", node=names[0], hints=[_OOM_HINT] * (loss is Loss.DIED)
-    )
+    hints = [_OOM_HINT] if loss is Loss.DIED else []
+    failure = Failure(kind, f"node {text.listing(names)} {_LOSSES[loss]}", node=names[0], hints=hints)
     # A range that still has its minimum does what it was asked to.
     spends = round_.nodes - len(losses) < settings.min_nodes
     has_budget = settings.max_preemptions is not None

@@ -63,7 +63,8 @@ class _Step:
             }
             self.state.since = state.since + pause
             self.state.thawed_at = now
-            self.state.stalled |= pause > self.settings.lease
+            if pause > self.settings.lease:
+                self.state.stalled = True
 
     def take(self, event: Event) -> None:
         state = self.state
@@ -355,7 +356,7 @@ class _Step:
         if state.stalled and round_.failure and round_.failure.kind is Kind.NODE_LOST:
             round_ = failure_policy.lose(round_, {state.name: Loss.SILENT}, settings)
         state.history = failure_policy.record(state.history, round_)
-        state.quick_failures = (state.quick_failures + 1) * failure_policy.is_quick_failure(round_)
+        state.quick_failures = state.quick_failures + 1 if failure_policy.is_quick_failure(round_) else 0
         if round_.failure:
             pause = f" in {seconds:g} s" if (seconds := failure_policy.backoff(state.quick_failures)) else ""
             used = " Starting again{} ({} of {} used).".format(pause, *failure.budget(state.history, settings))

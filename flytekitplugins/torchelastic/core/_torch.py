@@ -227,5 +227,6 @@ def compiled_architectures() -> list[str]:
     """`torch.cuda.get_arch_list` would initialise the driver. Older versions forbid CUDA in forks even after this."""
     import torch
 
-    flags = getattr(torch._C, "_cuda_getArchFlags", lambda: None)()
-    return (flags or "").split()
+    if not hasattr(torch._C, "_cuda_getArchFlags"):
+        return []
+    return (torch._C._cuda_getArchFlags() or "").split()

@@ -86,7 +86,8 @@ class Changes:
                 future.set_result(None)
 
     async def wait(self) -> None:
-        self._waiting.append(future := asyncio.get_running_loop().create_future())
+        future = asyncio.get_running_loop().create_future()
+        self._waiting.append(future)
         try:
             await future
         finally:

@@ -36,7 +36,8 @@ def is_first(marks: Path, key: str) -> bool:
 
 def once(marks: Path, key: str, action: Callable[[], object], still_there: Callable[[], object]) -> None:
     """Runs `action` unless a process of this node has finished it. A process that dies half way has not."""
-    (mark := mark_of(marks, key)).touch()
+    mark = mark_of(marks, key)
+    mark.touch()
     with locked(mark):
         if not (mark.read_text() and still_there()):
             mark.write_text("")

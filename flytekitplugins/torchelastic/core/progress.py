@@ -49,7 +49,8 @@ class Progress(Record):
 
     def summary(self) -> str:
         values = "".join(f", {name}={series.last:.4g}" for name, series in self.metrics.items())
-        return f"Step {self.steps.last}" + f" ({self.rate:.3g} steps/s)" * bool(self.rate) + values
+        rate = f" ({self.rate:.3g} steps/s)" if self.rate else ""
+        return f"Step {self.steps.last}{rate}{values}"
 
 
 Charts = dict[str, list[Point]]

@@ -135,7 +135,8 @@ def _prepare_libraries(setup: Setup, rank: int, forked_from_task: bool) -> None:
     flyte_random.seed()
     if forked_from_task:
         _cpython.forget_parents_clean_up()
-        if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(threads):
+        threads = os.environ.get("OMP_NUM_THREADS", "")
+        if threads.isdigit() and int(threads) > 0:
             torch.set_num_threads(int(threads))
     else:
         torch.default_generator.seed()

@@ -47,7 +47,8 @@ class _Pickler(cloudpickle.Pickler):
     def _home(self, value: Any) -> str | None:
         """The module of a class or function, if the other side can import it."""
         name = getattr(value, "__module__", None)
-        return name if (self._main_is_imported if name == "__main__" else import_root(name)) else None
+        is_importable = self._main_is_imported if name == "__main__" else import_root(name)
+        return name if is_importable else None
 
 
 def _needs_copy(tensor: Any, torch: Any) -> bool:
@@ -91,7 +92,8 @@ def guarded_script(function: Callable) -> str | None:
 def dump(value: object, path: Path, main_is_imported: bool = False, function: object = None) -> list[str]:
     """Returns the files and folders that the value names."""
     with open(path, "wb") as file:
-        (pickler := _Pickler(file, main_is_imported, function)).dump(value)
+        pickler = _Pickler(file, main_is_imported, function)
+        pickler.dump(value)
     return pickler.paths
 
 

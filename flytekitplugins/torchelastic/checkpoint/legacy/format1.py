@@ -41,7 +41,7 @@ def _limits(index: Index, slots: list[tuple[int, str, list[Save]]]) -> dict[str,
     sharded = [family for family in counts if len(names[family]) > 1 or "/" in family]
     unfinished = {last[family] for family in sharded if min(counts[family].values()) == last[family] - 1}
     # What was saved as often as an unfinished set, such as rank 0's model beside the shards, belongs to it.
-    return {family: count - (count in unfinished) for family, count in last.items()}
+    return {family: count - 1 if count in unfinished else count for family, count in last.items()}
 
 
 def _replaces(new: Save, old: Save, ranks: int) -> bool:

@@ -73,15 +73,15 @@ class ElasticCheckpoint(Checkpoint):
     def _saves(self) -> list[Save]:
         if self._journal().saves:
             return self._store.saves() or []
-        if self._start().ranks > 1 and (
-            others := set(self._store.ranks_with_journals(self._start().round)) - {self._rank}
-        ):
+        start = self._start()
+        others = set(self._store.ranks_with_journals(start.round)) - {self._rank} if start.ranks > 1 else set()
+        if others:
             self._say(
                 "older",
                 f"rank {self._rank} has saved nothing in this round, and may be resuming, so it gets the checkpoint "
                 f"that the round began with, not what {text.ranks(others)} saved since.",
             )
-        return self._start().saves
+        return start.saves
 
     def prev_exists(self) -> bool:
         return bool(self._saves())
@@ -98,7 +98,8 @@ class ElasticCheckpoint(Checkpoint):
                 return get(saves)
             except FileNotFoundError:
                 # Another rank may have saved twice meanwhile.
-                saves, missing = self._saves(), saves
+                missing = saves
+                saves = self._saves()
                 if saves == missing:
                     raise
         return None
@@ -132,9 +133,8 @@ class ElasticCheckpoint(Checkpoint):
         with locked(self._shared):
             record = self._shared / f"{self._rank}.restored"
             given = record.read_text().split() if record.exists() else []
-            record.write_text(
-                " ".join(dict.fromkeys([*given[:1], *[*dict.fromkeys([*given, identity])][-2:], identity]))
-            )
+            last_two = list(dict.fromkeys([*given, identity]))[-2:]
+            record.write_text(" ".join(dict.fromkeys([*given[:1], *last_two, identity])))
             needed = {name for each in self._shared.glob("*.restored") for name in each.read_text().split()}
             for name in set(given) - needed:
                 shutil.rmtree(self._shared / f"restored-{name}", ignore_errors=True)
@@ -183,10 +183,13 @@ class ElasticCheckpoint(Checkpoint):
             yield
 
     def _publish(self, journal: Journal) -> None:
-        (draft := self._file.with_suffix(f".{uuid.uuid4().hex}")).write_text(journal.to_json())
+        draft = self._file.with_suffix(f".{uuid.uuid4().hex}")
+        draft.write_text(journal.to_json())
         draft.replace(self._file)
         self._store.write_journal(self._start().round, self._rank, journal)
-        while journal != (journal := self._journal()):
+        # A signal handler may have saved meanwhile, and its journal must be the last to arrive.
+        while (latest := self._journal()) != journal:
+            journal = latest
             self._store.write_journal(self._start().round, self._rank, journal)
 
     def _commit(self, slot: str, paths: dict[str, str]) -> None:
@@ -209,7 +212,8 @@ class ElasticCheckpoint(Checkpoint):
             newer = [each for each in same if each.root not in known and each.time > save.time]
             saves = [*(each for each in journal.saves if each not in newer), save, *newer]
             self._explain(save, journal.saves)
-            self._publish(journal := replace(journal, saves=saves))
+            journal = replace(journal, saves=saves)
+            self._publish(journal)
             outdated = self._outdated(journal)
             if not store.is_current(self._start().round):
                 raise FlyteRecoverableException("The job has gone on without this worker, so its save does not count.")

@@ -61,6 +61,8 @@ class CheckpointManager:
 
     def close(self, succeeded: bool) -> None:
         """A success leaves one copy of the checkpoint."""
-        if succeeded and self._index and (index := self.next_index(0)).saves != self._index.saves:
-            self.begin_round(index)
+        if succeeded and self._index:
+            index = self.next_index(0)
+            if index.saves != self._index.saves:
+                self.begin_round(index)
         self._sweeper.shutdown()

@@ -101,7 +101,8 @@ def _whole_count(saves: list[Save], index: Index, family: str, ranks: set[int]) 
         # A rank that has several shards may have been between two of them.
         earlier = [replace(save, count=0) for save in index.saves if save.rank in ranks and save.ranks == index.ranks]
         current = overlay(earlier + [save for save in saves if save.count <= reached])
-        reached -= any(save.count == reached - 1 and family in _families(save) for save in current)
+        if any(save.count == reached - 1 and family in _families(save) for save in current):
+            reached -= 1
     return max((count for count in set.intersection(*counts or [{0}]) if count <= reached), default=0)
 
 
@@ -153,12 +154,13 @@ def _cut(fresh: list[Save], index: Index, sharded: set[str], limits: Mapping[int
         if save.count <= limit:
             taken.append(save)
             continue
-        whole = [each for each in fresh if each.count == limit] or [
-            each for each in index.saves if each.count in counts
-        ]
+        whole = [each for each in fresh if each.count == limit]
+        if not whole:
+            whole = [each for each in index.saves if each.count in counts]
         of_the_set = sharded.union(*map(_families, whole))
         loose = [name for name in save.files if whole and family_of(slot_of(name)) not in of_the_set]
-        taken += [replace(save, files=loose, count=0)] if loose else []
+        if loose:
+            taken.append(replace(save, files=loose, count=0))
         dropped += [name for name in save.files if name not in loose]
     return taken, sorted(set(dropped))
 
