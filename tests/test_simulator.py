@@ -10,10 +10,13 @@ import re
 import pytest
 
 from flytekitplugins.torchelastic import node
+from flytekitplugins.torchelastic.agent import saves
 from flytekitplugins.torchelastic.agent.agent import Agent
-from flytekitplugins.torchelastic.checkpoint import catalog
+from flytekitplugins.torchelastic.checkpoint import attempts, catalog
 from flytekitplugins.torchelastic.controller import commits, failure_policy, job_log, server, step
+from flytekitplugins.torchelastic.core import ballots, numbered_log
 from flytekitplugins.torchelastic.core.log import log
+from flytekitplugins.torchelastic.core.protocol import Uploaded
 from flytekitplugins.torchelastic.core.records import Kind
 from flytekitplugins.torchelastic.core.retry import retrying
 from flytekitplugins.torchelastic.core.settings import Settings
@@ -148,6 +151,26 @@ def a_new_controller_does_not_read_the_catalog(mocker):
     )
 
 
+def a_store_is_trusted_to_create_conditionally(mocker):
+    mocker.patch.object(numbered_log.NumberedLog, "probe", mocker.AsyncMock(return_value=True))
+
+
+def a_ballot_is_never_outbid(mocker):
+    mocker.patch.object(ballots, "_is_outbid", return_value=False)
+
+
+def a_failed_upload_is_not_reported(mocker):
+    mocker.patch.object(saves, "Uploaded", lambda number, _: Uploaded(number))
+
+
+def a_hang_is_not_looked_for(mocker):
+    mocker.patch.object(step.hang, "finding", return_value=None)
+
+
+def an_earlier_attempt_is_not_adopted(mocker):
+    mocker.patch.object(attempts, "adopt", mocker.AsyncMock())
+
+
 @pytest.mark.parametrize(
     ("plant", "kinds", "finding"),
     [
@@ -164,6 +187,11 @@ def a_new_controller_does_not_read_the_catalog(mocker):
         (a_lost_nodes_files_are_not_missed, ["kill"], "is not whole"),
         (the_old_checkpoint_is_deleted_first, None, "is not whole"),
         (a_new_controller_does_not_read_the_catalog, ["kill"], "starts behind"),
+        (a_store_is_trusted_to_create_conditionally, None, "written twice"),
+        (a_ballot_is_never_outbid, None, "written twice"),
+        (a_failed_upload_is_not_reported, ["failed upload"], "is not whole"),
+        (a_hang_is_not_looked_for, ["hang"], "never ended"),
+        (an_earlier_attempt_is_not_adopted, None, "was done in the last"),
     ],
 )
 def test_a_planted_fault_is_found(mocker, plant, kinds, finding):
@@ -217,7 +245,7 @@ def test_a_cut_off_worker_0_and_its_replacement_make_one_result():
 
 def test_a_store_that_cannot_create_conditionally_still_serves_a_job():
     for seed in range(10):
-        cluster = Scenario(3, 3, 1, [Fault(30, "kill", 0)], seed=seed, options={"is_atomic": False}).run()
+        cluster = Scenario(3, 3, 1, [Fault(30, "kill", 0)], seed=seed, is_atomic=False).run()
         assert outcome(cluster) == ("outputs.pb", [3, 3], 1)
 
 
@@ -395,3 +423,35 @@ def test_a_job_that_keeps_losing_nodes_and_never_saves_says_so(mocker, save_ever
     faults = [Fault(20 + 30 * turn, "kill", turn % 2) for turn in range(4)]
     Scenario(2, 2, 0, faults, seconds=100, options={"max_preemptions": 9}).run()
     assert sum("with no new checkpoint" in call.args[2] for call in said.call_args_list) == warnings
+
+
+def test_seed_179_breaks_no_rule_on_a_store_without_conditional_writes():
+    dataclasses.replace(Scenario.seeded(179), is_atomic=False).run()
+
+
+def test_a_hang_ends_the_round_and_spends_a_restart():
+    cluster = Scenario(2, 2, 1, [Fault(20, "hang")]).run()
+    assert outcome(cluster) == ("outputs.pb", [2, 2], 1) and cluster.history.rounds[0].failure.kind is Kind.HANG
+
+
+@pytest.mark.parametrize("node", [0, 1])
+def test_a_failed_upload_costs_one_checkpoint_and_leaves_none_of_its_files(node):
+    cluster = Scenario(faults=[Fault(0, "failed upload", node)], seconds=15).run()
+    assert outcome(cluster) == ("outputs.pb", [2], 0)
+    assert [stored.id for _, stored in cluster.audit.confirmed] == ["round-0-2", "round-0-3"]
+    assert not [uri for uri in cluster.bucket.objects if "round-0-1/" in uri]
+
+
+@pytest.mark.parametrize("earlier", ["stopping", "out of reach"])
+def test_a_retry_begins_with_the_last_save_that_the_attempt_before_was_told_is_stored(earlier):
+    for seed in range(5):
+        cluster = Scenario(earlier=earlier, seconds=10, seed=seed).run()
+        assert cluster.audit.bases["round-0"][0].step >= cluster.earlier.audit.confirmed[-1][1].step
+
+
+@pytest.mark.parametrize(("wants_index_after", "opened"), [(None, 0), (0, 3), (8, 3)])
+def test_the_index_of_flytekits_checkpoint_is_opened_once_a_round_from_its_first_use_on(wants_index_after, opened):
+    faults = [Fault(20, "bug"), Fault(30, "kill", 0)]
+    cluster = Scenario(2, 2, 2, faults, wants_index_after=wants_index_after).run()
+    indexes = {group.index for each in cluster.training.rounds.values() for group in each.groups}
+    assert cluster.training.indexes_opened == opened == len(indexes - {None}) and (None in indexes) == (not opened)

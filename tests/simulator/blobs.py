@@ -1,4 +1,4 @@
-"""A blob store that is slow or down. A request that was sent arrives, even if its sender has died."""
+"""A blob store that is slow or down, or has no conditional writes. A request arrives even if its sender has died."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from flytekitplugins.torchelastic.errors import BlobStoreError
 class Bucket:
     def __init__(self, timeline, chance, latency, is_atomic):
         self._timeline, self._chance, self._latency, self._is_atomic = timeline, chance, latency, is_atomic
-        self.refuses, self.on_change = False, bool
+        self.refuses, self.watchers = False, []
         self.objects, self.writes, self.outages, self.requests = {}, [], 0, 0
 
     async def _request(self, action):
@@ -34,6 +34,17 @@ class Bucket:
     def _delay(self):
         return self._latency * self._chance.uniform(0.25, 0.75)
 
+    def _notify(self):
+        for watcher in self.watchers:
+            watcher()
+
+    def entries(self, folder):
+        """Of a numbered log, the oldest first."""
+        entries = []
+        while entry := self.objects.get(f"{folder}/{len(entries) + 1:08}.json"):
+            entries.append(entry)
+        return entries
+
     async def read(self, uri):
         if self.refuses:
             raise PermissionError("the token has expired")
@@ -46,7 +57,7 @@ class Bucket:
             self.objects[uri] = data
             self.writes.append((uri, data))
             if "/catalog/" in uri:
-                self.on_change()
+                self._notify()
             return None
 
         return await self._request(create)
@@ -73,7 +84,7 @@ class Bucket:
     async def remove(self, folder):
         def remove():
             self.objects = {uri: data for uri, data in self.objects.items() if not uri.startswith(f"{folder}/")}
-            self.on_change()
+            self._notify()
 
         with contextlib.suppress(BlobStoreError):
             await self._request(remove)

@@ -1,6 +1,8 @@
 """A node's copies of checkpoints, and the rules that the stored ones must keep at every moment."""
 
 import asyncio
+import collections
+import functools
 
 from flytekitplugins.torchelastic.checkpoint.catalog import CONTENTS, CatalogEntry, Contents
 from flytekitplugins.torchelastic.core.concurrency import Changes
@@ -8,26 +10,41 @@ from flytekitplugins.torchelastic.core.protocol import Copied
 from flytekitplugins.torchelastic.core.records import RankSave, save_id
 from flytekitplugins.torchelastic.core.retry import retrying
 
-CHECKPOINTS = "bucket/checkpoints"
+_entry = functools.lru_cache(64)(CatalogEntry.from_json)
+_contents = functools.lru_cache(64)(Contents.from_json)
 
 
 class Audit:
-    def __init__(self, bucket, timeline, chance):
-        self.bucket, self.timeline, self.chance, bucket.on_change = bucket, timeline, chance, self._check
+    """Of one attempt."""
+
+    def __init__(self, bucket, timeline, chance, prefix):
+        self.bucket, self.timeline, self.chance, self._prefix = bucket, timeline, chance, prefix
         self.findings, self.bases, self._order = [], {}, []
         self.confirmed = []
         """When each Future was first done, and with what."""
+        self.uploads_to_fail = collections.Counter()
+        bucket.watchers.append(self._check)
+
+    @property
+    def catalog(self):
+        return self.bucket.entries(f"{self._prefix}/_elastic/catalog")
 
     @property
     def newest(self):
-        entries = [uri for uri in self.bucket.objects if "/catalog/" in uri]
-        return CatalogEntry.from_json(self.bucket.objects[max(entries)]).checkpoints if entries else []
+        return _entry(entries[-1]).checkpoints if (entries := self.catalog) else []
+
+    def check_inheritance(self, earlier):
+        """However late the earlier attempt was told that a save is stored, this one has begun with it."""
+        if self.catalog and earlier.confirmed:
+            inherited = _entry(self.catalog[0]).checkpoints
+            if not inherited or earlier._order.index(inherited[-1]) < earlier._order.index(earlier.confirmed[-1][1]):
+                self.findings.append("an attempt starts behind a checkpoint whose Future was done in the last")
 
     def _is_whole(self, stored):
         text = self.bucket.objects.get(f"{stored.uri}/{CONTENTS}")
         needed = ["equal", *(f"rank{rank}" for rank in range(stored.ranks))]
         has_files = all(self.bucket.objects.get(f"{stored.uri}/{name}") == stored.id.encode() for name in needed)
-        return text and has_files and all(Contents.from_json(text).manifests)
+        return text and has_files and all(_contents(text).manifests)
 
     def _check(self):
         listed = self.newest
@@ -54,8 +71,8 @@ class Audit:
 
 
 class Uploads:
-    def __init__(self, audit):
-        self._audit, self._changes = audit, Changes()
+    def __init__(self, audit, node):
+        self._audit, self._node, self._changes = audit, node, Changes()
         self._count = self._wanted = self._settled = 0
 
     def begin_round(self, start, ranks):
@@ -93,7 +110,12 @@ class Uploads:
         process, content = asyncio.get_running_loop(), save_id(self._round_id, order.number).encode()
         await asyncio.sleep(self._audit.chance.choice([0.1, 0.1, 2]))
         bucket = retrying(self._audit.bucket, 150, process.monotonic)
-        await asyncio.gather(*(bucket.create(f"{order.uri}/{name}", content) for name in order.files))
+        fails = self._audit.uploads_to_fail[self._node] > 0
+        names = order.files[:-1] if fails else order.files
+        await asyncio.gather(*(bucket.create(f"{order.uri}/{name}", content) for name in names))
+        if fails:
+            self._audit.uploads_to_fail[self._node] -= 1
+            raise PermissionError("the upload was refused")
 
     def refuse(self, message):
         self._is_closed = message.count < self._wanted

@@ -20,11 +20,11 @@ from tests.harness import rules
 
 from . import workers
 from .blobs import Bucket
-from .checkpoints import CHECKPOINTS, Audit
+from .checkpoints import Audit
 from .clock import Process, Timeline
 from .network import Interface, Wires
 
-PREFIX, GRACE = "bucket/0", 30
+GRACE = 30
 
 
 def train() -> None:
@@ -81,9 +81,9 @@ class Pod:
             [Agent(f"agent{next(cluster.numbers)}", info, launcher, cluster.settings, self.process, self.shutdown)],
             [self.address, self.name],
             cluster.bucket,
-            PREFIX,
-            CHECKPOINTS,
-            lambda: workers.Services(cluster.training, cluster.bucket),
+            cluster.prefix,
+            cluster.checkpoints,
+            lambda: workers.Services(cluster.training, cluster.bucket, cluster.earlier),
             self.interface,
             self.process,
             self.shutdown,
@@ -175,15 +175,24 @@ class Pod:
         self._vanish()
 
 
-class Cluster:
-    def __init__(
-        self, seed, low, high, max_restarts, seconds, workers_each=2, latency=0.02, is_atomic=True, **timeouts
-    ):
+class World:
+    """What the attempts at a task share."""
+
+    def __init__(self, seed, most_events, latency, is_atomic):
         random.seed(seed)
-        self.chance, self.timeline, self.numbers = random.Random(seed), Timeline(200_000 * high), itertools.count(1)
-        self.wires, self.bucket = Wires(self.timeline), Bucket(self.timeline, self.chance, latency, is_atomic)
-        self.training, self.workers = workers.Training(self.timeline, self.chance, seconds), workers_each
-        self.audit = Audit(self.bucket, self.timeline, self.chance)
+        self.chance, self.timeline = random.Random(seed), Timeline(most_events)
+        self.bucket = Bucket(self.timeline, self.chance, latency, is_atomic)
+
+
+class Cluster:
+    """One attempt. Its rounds are named after it."""
+
+    def __init__(self, world, name, low, high, max_restarts, seconds, earlier=None, workers_each=2, **timeouts):
+        self.chance, self.timeline, self.bucket = world.chance, world.timeline, world.bucket
+        self.prefix, self.checkpoints, self.earlier = f"outputs/{name}", f"raw/{name}", earlier
+        self.wires, self.numbers = Wires(self.timeline), itertools.count(1)
+        self.training, self.workers = workers.Training(self.timeline, self.chance, seconds, name), workers_each
+        self.audit = Audit(self.bucket, self.timeline, self.chance, self.checkpoints)
         self.rules = registered_rules(low, high, max_restarts, timeouts.get("max_preemptions"))
         timeouts = RENDEZVOUS_DEFAULTS | timeouts
         self.settings = Settings(low, high, max_restarts, in_pod=True, endpoint=("job-worker-0", 23456), **timeouts)
@@ -196,7 +205,9 @@ class Cluster:
 
     def result_files(self):
         return {
-            name: data for name in ("outputs.pb", "error.pb") if (data := self.bucket.objects.get(f"{PREFIX}/{name}"))
+            name: data
+            for name in ("outputs.pb", "error.pb")
+            if (data := self.bucket.objects.get(f"{self.prefix}/{name}"))
         }
 
     def reconcile(self):
@@ -224,7 +235,13 @@ class Cluster:
         """To a minute after the job's end, or to the limit."""
         self.timeline.run(lambda: limit if self.ended_at is None else self.ended_at + 60)
 
+    def abort(self, is_told):
+        """Flyte gives the attempt up. A pod that is not told, as its machine is out of reach, trains on for a while."""
+        self.is_suspended = True
+        for pod in list(self.pods.values()):
+            self.timeline.after(0 if is_told else 40, pod.delete)
+
     def close(self):
-        for pod in self.everyone:
+        for pod in self.everyone + (self.earlier.everyone if self.earlier else []):
             pod.process.kill()
         self.timeline.run(lambda: self.timeline.now)

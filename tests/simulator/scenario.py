@@ -9,11 +9,13 @@ from flytekitplugins.torchelastic.core.log import log
 from flytekitplugins.torchelastic.core.records import Kind
 from tests.harness import rules
 
-from .cluster import PREFIX, Cluster
+from .cluster import Cluster, World
 
 LIMIT = 6000
+HANG_TIMEOUT = 20
 # A job must not notice these.
 HARMLESS = ("short freeze", "short partition", "outage")
+HARMLESS_TO_THE_BUDGET = (*HARMLESS, "failed upload")
 HARMFUL = (
     "bug",
     "crash",
@@ -50,12 +52,18 @@ class Scenario:
     seconds: float = 40
     seed: int = 0
     options: dict = field(default_factory=dict)
+    latency: float = 0.02
+    is_atomic: bool = True
+    earlier: str | None = None
+    """Whether the last attempt, which still runs, is "stopping" or "out of reach"."""
+    wants_index_after: float | None = None
 
     @classmethod
     def seeded(cls, seed, kinds=None):
         chance = random.Random(seed)
         high = chance.choice([2, 2, 3, 4])
         low = chance.choice([high, chance.randint(1, high)])
+        is_free = kinds is None
         kinds = kinds or chance.choice([HARMLESS, HARMFUL, HARMLESS + HARMFUL])
         faults = [
             Fault(chance.uniform(0, 50), chance.choice(kinds), chance.randrange(high), chance.choice([2, 20, 45]))
@@ -70,12 +78,28 @@ class Scenario:
             elif fault.kind in ("import fails", "crash loop") and chance.random() < 0.5:
                 fault.at, fault.seconds = chance.choice([0, fault.at]), None
         arrivals = {index: chance.choice([0, 0, 0, 5, 40]) for index in range(high)}
-        options = {"latency": chance.choice([0.02, 0.02, 0.3, 1]), "join_timeout": 150}
+        latency, options = chance.choice([0.02, 0.02, 0.3, 1]), {"join_timeout": 150}
         options["max_preemptions"] = [None, None, 0, 3][seed % 4]
-        return cls(low, high, chance.choice([0, 1, 3, 3]), faults, arrivals, chance.choice([15, 30]), seed, options)
+        max_restarts, seconds = chance.choice([0, 1, 3, 3]), chance.choice([15, 30])
+        scenario = cls(low, high, max_restarts, faults, arrivals, seconds, seed, options, latency)
+        if is_free:
+            scenario._vary(chance)
+        return scenario
+
+    def _vary(self, chance):
+        self.is_atomic = chance.random() < 0.7
+        self.earlier = chance.choice([None] * 6 + ["stopping", "out of reach"])
+        self.wants_index_after = chance.choice([None, 0, 8])
+        for kind in ("hang", "failed upload", "failed upload"):
+            if chance.random() < 0.2:
+                self.faults.append(Fault(chance.uniform(5, 40), kind, chance.randrange(self.high)))
 
     def start(self):
-        cluster = Cluster(self.seed, self.low, self.high, self.max_restarts, self.seconds, **self.options)
+        world = World(self.seed, 200_000 * self.high, self.latency, self.is_atomic)
+        earlier = self._run_earlier(world) if self.earlier else None
+        options = {"hang_timeout": HANG_TIMEOUT} | self.options
+        cluster = Cluster(world, "round", self.low, self.high, self.max_restarts, self.seconds, earlier, **options)
+        cluster.training.wants_index_after = self.wants_index_after
         for index in range(self.high):
             if (delay := self.arrivals.get(index, 0)) is not None:
                 cluster.timeline.after(delay, cluster.create, index)
@@ -83,10 +107,19 @@ class Scenario:
             cluster.timeline.after(fault.at, _strike, cluster, fault)
         return cluster
 
+    def _run_earlier(self, world):
+        """Until Flyte gives it up, which is when the next attempt begins."""
+        earlier, until = Cluster(world, "earlier", 2, 2, 0, 1000), world.chance.uniform(12, 30)
+        earlier.create(0), earlier.create(1)
+        world.timeline.after(until, earlier.abort, self.earlier == "stopping")
+        earlier.run(until)
+        return earlier
+
     def run(self):
         """Raises AssertionError if any rule was broken."""
-        cluster, level = self.start(), log.level
+        level = log.level
         log.setLevel(logging.CRITICAL)
+        cluster = self.start()
         try:
             cluster.run(LIMIT)
             cluster.history = history_of(cluster)
@@ -102,6 +135,10 @@ def _strike(cluster, fault):
     match fault.kind:
         case "bug":
             cluster.training.strike()
+        case "hang":
+            cluster.training.hang()
+        case "failed upload":
+            cluster.audit.uploads_to_fail[f"job-worker-{fault.node}"] += 1
         case "bug in every round":
             cluster.training.always_fails = True
         case "outage":
@@ -143,13 +180,13 @@ def _strike(cluster, fault):
 
 
 def history_of(cluster):
-    entries = [uri for uri in cluster.bucket.objects if "/log/" in uri]
-    return (JobState.from_json(cluster.bucket.objects[max(entries)]) if entries else JobState()).history
+    entries = cluster.bucket.entries(f"{cluster.prefix}/_elastic/log")
+    return (JobState.from_json(entries[-1]) if entries else JobState()).history
 
 
 def check(scenario, cluster):
     assert not cluster.timeline.errors, f"a failure reached nobody: {cluster.timeline.errors}"
-    results = {(uri, data) for uri, data in cluster.bucket.writes if uri.removeprefix(PREFIX).count("/") == 1}
+    results = {(uri, data) for uri, data in cluster.bucket.writes if uri.rpartition("/")[0] == cluster.prefix}
     assert len(results) <= 1, f"more than one result: {results}"
     for _, name, code, files in cluster.exits:
         assert code or files, f"{name} exited 0 before the result was stored"
@@ -162,6 +199,13 @@ def check(scenario, cluster):
     assert cluster.condition != rules.BACKOFF, "the operator's backoff limit ended the job"
     idle = [pod.name for pod in cluster.pods.values() if pod.is_running]
     assert not (cluster.condition and idle), f"a minute after the end, these hold their resources: {idle}"
+    entries = {(uri, data) for uri, data in cluster.bucket.writes if "/log/" in uri or "/catalog/" in uri}
+    assert len(entries) == len(dict(entries)), "an entry of a log was written twice"
+    if cluster.earlier:
+        cluster.audit.check_inheritance(cluster.earlier.audit)
+    for round_ in cluster.training.rounds.values():
+        indexes = {group.index for group in round_.groups if group.index and not group.index.error}
+        assert len(indexes) <= 1, "the ranks of a round have different indexes"
     assert not cluster.audit.findings, cluster.audit.findings[0]
     _check_budget(scenario, cluster)
 
@@ -169,8 +213,8 @@ def check(scenario, cluster):
 def _check_budget(scenario, cluster):
     """The table in docs/failures.md."""
     history, real = cluster.history, {each.number: each for each in cluster.training.rounds.values()}
-    harmful = [fault for fault in scenario.faults if fault.kind not in HARMLESS]
-    struck = {f"job-worker-{fault.node}" for fault in harmful if fault.kind != "bug"}
+    harmful = [fault for fault in scenario.faults if fault.kind not in HARMLESS_TO_THE_BUDGET]
+    struck = {f"job-worker-{fault.node}" for fault in harmful if fault.kind not in ("bug", "hang")}
     if "suspend" in {fault.kind for fault in harmful} or cluster.condition != rules.SUCCEEDED:
         struck |= {pod.name for pod in cluster.everyone if pod.deleted}
     assert history.restarts <= scenario.max_restarts + 1, "more restarts than the budget"

@@ -13,15 +13,24 @@ SAVE_EVERY = 5
 
 
 class Training:
-    def __init__(self, timeline, chance, seconds):
-        self.timeline, self.chance, self.left = timeline, chance, seconds
+    def __init__(self, timeline, chance, seconds, name):
+        self.timeline, self.chance, self.left, self.name = timeline, chance, seconds, name
         self.rounds, self.always_fails, self.saves = {}, False, True
         self.wants_index_after, self.indexes_opened = None, 0
 
+    def _healthy_round(self):
+        round_ = next(reversed(self.rounds.values()), None)
+        return round_ if round_ and round_.is_whole and not round_.is_broken and not round_.returned else None
+
+    def hang(self):
+        """All ranks of the latest round wait for ever, and none of them fails."""
+        if (round_ := self._healthy_round()) and self.left > 0:
+            round_.had_bug, round_.hung_at = True, self.timeline.now
+            round_.break_up(is_noticed=False)
+
     def strike(self):
         """A bug in some rank of the latest round."""
-        round_ = next(reversed(self.rounds.values()), None)
-        if round_ and round_.is_whole and not round_.is_broken and not round_.returned:
+        if round_ := self._healthy_round():
             round_.had_bug = True
             self.chance.choice(round_.groups).fail(Kind.EXCEPTION)
             round_.break_up()
@@ -31,6 +40,7 @@ class Round:
     def __init__(self, training, ranks):
         self.training, self.ranks, self.groups, self.returned = training, ranks, [], set()
         self.number, self.began, self.is_broken, self.had_bug = None, None, False, False
+        self.hung_at = None
         self.calls_should_stop = training.chance.random() < 0.5
 
     @property
@@ -72,12 +82,15 @@ class Group:
         self.round, self.node, self.ranks, self._uploads = round_, node, ranks, uploads
         self.failures, self.returned, self.alive = [], [], True
         self._changes, self._is_stopping, self.calls = Changes(), False, 0
-        self.index = self.wanted_index_at = None
+        self.index = None
 
     running = property(lambda self: self.alive)
 
     def activity(self):
-        return Activity()
+        if self.round.hung_at is None:
+            return Activity(started=True, quiet_for=0)
+        quiet_for = self.round.training.timeline.now - self.round.hung_at
+        return Activity(started=True, quiet_for=quiet_for, waited_for=quiet_for)
 
     def progress(self):
         return None
@@ -123,7 +136,6 @@ class Group:
     async def index_wanted(self):
         after = self.round.training.wants_index_after
         await (asyncio.Future() if after is None else asyncio.sleep(after))
-        self.wanted_index_at = self.round.training.timeline.now
 
     async def count_calls(self):
         self.calls = self.calls or self.round.training.chance.randrange(1, 9)
@@ -131,7 +143,7 @@ class Group:
 
     def stop_at(self, call):
         assert call == 0 or call > self.calls, "a rank is past the call to stop at"
-        if call and self.round.calls_should_stop and self.round.training.saves:
+        if call and self.round.calls_should_stop and self.round.training.saves and self.round.hung_at is None:
             self.save()
         self._exit_soon()
 
@@ -153,7 +165,7 @@ class Group:
 class Launcher:
     def __init__(self, training, node, audit):
         self._training, self._node, self._ready_at = training, node, training.timeline.now + 3
-        self.group, self.is_wedged, self.uploads = None, False, Uploads(audit)
+        self.group, self.is_wedged, self.uploads = None, False, Uploads(audit, node.name)
 
     async def prepare(self):
         await asyncio.sleep(self._ready_at - self._training.timeline.now)
@@ -174,14 +186,14 @@ class Launcher:
 
 
 class Services:
-    def __init__(self, training, bucket):
-        self._training, self._bucket = training, bucket
+    def __init__(self, training, bucket, earlier):
+        self._training, self._bucket, self._earlier = training, bucket, earlier
 
     async def earlier_attempts(self):
-        return []
+        return [self._earlier.checkpoints] if self._earlier else []
 
     async def prepare(self, ranks):
-        round_id = f"round-{len(self._training.rounds)}"
+        round_id = f"{self._training.name}-{len(self._training.rounds)}"
         self._training.rounds[round_id] = Round(self._training, ranks)
         return Prepared(round_id, 1)
 
