@@ -12,6 +12,7 @@ from hypothesis import settings
 
 from tests.harness import flyte
 from tests.harness.s3 import serving
+from tests.harness.watchdog import sitecustomize as watchdog
 
 settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -52,6 +53,21 @@ def s3_server(tmp_path_factory):
 def s3(s3_server):
     yield s3_server
     s3_server.is_down = False
+
+
+@pytest.fixture(scope="session")
+def stalls(tmp_path_factory):
+    file = tmp_path_factory.mktemp("watchdog") / "stalls"
+    path = filter(None, [os.path.dirname(watchdog.__file__), os.environ.get("PYTHONPATH")])
+    os.environ |= {watchdog.FILE_VARIABLE: str(file), "PYTHONPATH": os.pathsep.join(path)}
+    return file
+
+
+@pytest.fixture(autouse=True)
+def no_event_loop_is_held(stalls):
+    stalls.write_text("")
+    yield
+    assert not stalls.read_text(), stalls.read_text()
 
 
 @pytest.fixture(autouse=True)

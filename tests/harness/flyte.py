@@ -101,11 +101,12 @@ class Attempt:
     def environment(self):
         (self.folder / "tmp").mkdir(exist_ok=True)
         variables = self.template.k8s_pod.pod_spec["containers"][0].get("env", [])
+        module = Path(sys.modules[self.task.task_function.__module__].__file__)
         return {
             **os.environ,
             **{variable["name"]: variable["value"] for variable in variables},
             "PATH": f"{BIN}:{os.environ['PATH']}",
-            "PYTHONPATH": f"{Path(sys.modules[self.task.task_function.__module__].__file__).parent}:{ROOT}",
+            "PYTHONPATH": ":".join(filter(None, [str(module.parent), str(ROOT), os.environ.get("PYTHONPATH")])),
             "PYTHONUNBUFFERED": "1",
             "TMPDIR": str(self.folder / "tmp"),
             "FLYTE_INTERNAL_EXECUTION_ID": "run1",
