@@ -1,9 +1,22 @@
-"""Each private name of torch and flytekit that the plugin leans on, so that a move shows here first."""
+"""Each private name that the plugin leans on, so that a move shows here first, and that none is used elsewhere."""
 
+import ast
+import atexit
+import importlib
 import inspect
+import multiprocessing
+import os
 import pickle
+import re
+import signal
+import threading
+import weakref
+from pathlib import Path
+from types import SimpleNamespace
 
+import flytekit
 import pytest
+import torch
 import torch.distributed.distributed_c10d as c10d
 from flytekit import FlyteContextManager, FlyteDirectory, FlyteFile
 from flytekit.bin import entrypoint
@@ -12,9 +25,55 @@ from flytekit.core.checkpointer import SyncCheckpoint
 from flytekit.core.data_persistence import FileAccessProvider
 from flytekit.interfaces.stats.taggable import get_stats
 
+from flytekitplugins import torchelastic
 from flytekitplugins.torchelastic.agent.preflight import Build
-from flytekitplugins.torchelastic.core import _torch
-from flytekitplugins.torchelastic.flyte import _flytekit
+from flytekitplugins.torchelastic.core import _cpython, _torch
+from flytekitplugins.torchelastic.flyte import _flytekit, _lightning, _transformers
+from flytekitplugins.torchelastic.task import ElasticTask
+
+SOURCES = sorted(Path(torchelastic.__file__).parent.rglob("*.py"))
+# The first two are public. flytekit's exceptions are subclassed by setting the last.
+ALLOWED = {"_exit", "_replace", "_ERROR_CODE"}
+PRIVATE = re.compile(r"_[A-Za-z]\w*")
+
+
+def defined(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":
+            yield node.attr
+
+
+def used(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            yield node.attr
+        elif isinstance(node, ast.Import):
+            yield from (part for each in node.names for part in each.name.split("."))
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield from (*node.module.split("."), *(each.name for each in node.names))
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr"):
+            yield str(getattr(node.args[1], "value", ""))
+
+
+def test_no_other_file_uses_a_private_name_of_a_library():
+    trees = {file: ast.parse(file.read_text()) for file in SOURCES if not PRIVATE.fullmatch(file.stem)}
+    ours = {name for tree in trees.values() for name in defined(tree)} | ALLOWED
+    foreign = {(file.name, name) for file, tree in trees.items() for name in used(tree) if name not in ours}
+    assert not {(file, name) for file, name in foreign if PRIVATE.fullmatch(name)}
+
+
+def private_names_shared_with_bases(kind):
+    def names(each):
+        return set(filter(PRIVATE.fullmatch, defined(ast.parse(inspect.getsource(each)))))
+
+    bases = [each for each in kind.__mro__[1:-1] if "torchelastic" not in each.__module__]
+    return names(kind) & {name for base in bases for name in names(base)}
+
+
+def test_the_task_overrides_no_private_name_of_flytekits():
+    assert not private_names_shared_with_bases(ElasticTask)
 
 
 def test_torch_has():
@@ -93,3 +152,116 @@ def test_the_names_of_distributed_checkpoint():
     from torch.distributed.checkpoint import FileSystemWriter, filesystem
 
     assert filesystem._StorageInfo("file", 1, 2).length == 2 and callable(FileSystemWriter("").fs.create_stream)
+
+
+def test_cpython_has():
+    assert callable(atexit._clear) and callable(atexit._run_exitfuncs) and callable(threading._shutdown)
+    assert {"_registry", "_registered_with_atexit"} <= vars(weakref.finalize).keys()
+    assert isinstance(multiprocessing.process._children, set) and callable(multiprocessing.util._exit_function)
+    assert isinstance(multiprocessing.current_process()._config, dict)
+    assert multiprocessing.resource_tracker._resource_tracker and callable(multiprocessing.spawn.import_main_path)
+    assert _cpython.main_threads_frame().f_code.co_name == "main_threads_frame"
+    for function in (signal.signal, signal.getsignal):
+        assert "_signal" in inspect.unwrap(function, stop=inspect.isfunction).__code__.co_names
+    modules = [
+        importlib.import_module(f"multiprocessing.{name}") for name in ("resource_tracker", "spawn", "forkserver")
+    ]
+    for command, module in zip([_cpython.CLEANER_COMMAND, *_cpython.HELPER_COMMANDS], modules, strict=True):
+        assert command in inspect.getsource(module)
+
+
+def test_a_read_of_the_environment_is_seen_and_a_copy_is_not():
+    seen = []
+    stop_watching = _cpython.watch_environment_reads(lambda name, _: seen.append(name))
+    os.getenv("ONE"), os.environ.copy(), list(os.environ.items())
+    stop_watching()
+    assert seen == ["ONE"]
+
+
+def test_torchs_frames_and_wrappers_have_their_names():
+    from torch.distributed import utils
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    assert all(getattr(utils, name).__code__.co_name == name for name in _torch._DDP_SETUP)
+    assert all(Path(torch.__file__).parents[1].joinpath(file).exists() for file in _torch._WAITING_FILES)
+    assert {"world_size", "timeout"} <= inspect.signature(c10d.init_process_group).parameters.keys()
+    assert importlib.import_module(_torch.COMPILER_MODULE)
+    assert Path(torch.__file__).with_name("bin").joinpath(_torch.CLEANER_COMMAND).exists()
+    wrapped = torch.compile(checkpoint_wrapper(torch.nn.Linear(1, 1)), backend="eager")
+    assert {name for each in wrapped.modules() for name in each._modules} == set(_torch.WRAPPER_ATTRIBUTES[1:])
+
+
+def test_flytekits_frames_and_tasks_have_their_names():
+    from flytekit.clis.sdk_in_container import utils
+
+    assert _flytekit._COMPILE.co_varnames[0] == "self" and {"self", "kwargs"} <= {*_flytekit._EXECUTE.co_varnames}
+    assert _flytekit.has_function(ElasticTask(torchelastic.Elastic(), test_torch_has))
+    assert "_ERROR_CODE" in inspect.getsource(utils)
+
+
+def unsupported(library):
+    return pytest.raises(
+        torchelastic.ElasticError, match=re.escape(f"{library.__name__} {library.__version__}".split("+")[0])
+    )
+
+
+@pytest.mark.parametrize("name", ["_checkpoint_src", "_checkpoint_dest"])
+def test_a_flytekit_that_has_moved_its_checkpoint_paths_is_named(name):
+    delattr(checkpoint := SyncCheckpoint("to", "from"), name)
+    with unsupported(flytekit):
+        _flytekit.checkpoint_paths(SimpleNamespace(_checkpoint=checkpoint))
+
+
+def test_a_flytekit_that_uploads_its_result_in_another_way_is_named(mocker):
+    _flytekit.check_last_upload()
+    mocker.patch.object(entrypoint, "_dispatch_execute", lambda ctx: ctx.file_access.upload_directory())
+    with unsupported(flytekit):
+        _flytekit.check_last_upload()
+
+
+def test_a_torch_that_ignores_the_default_timeouts_is_named(elastic, mocker):
+    mocker.patch.object(c10d, "_get_default_timeout", return_value=c10d.default_pg_timeout)
+    with unsupported(torch):
+        elastic("return 1")()
+    assert elastic("return 1", collective_timeout=None)() == 1
+
+
+@pytest.mark.slow
+def test_lightning_has(monkeypatch, tmp_path):
+    lightning = pytest.importorskip("lightning")
+    from lightning.pytorch.callbacks import ModelCheckpoint
+    from lightning.pytorch.demos.boring_classes import BoringModel
+    from lightning_utilities.core.rank_zero import rank_zero_only
+
+    from flytekitplugins.torchelastic.lightning import FlyteCheckpoint
+
+    class Looking(BoringModel):
+        def on_train_batch_end(self, *_):
+            loop = _lightning.FitLoop(self.trainer)
+            seen.append((len(loop.loaders), loop.epochs_done, loop.is_mid_epoch, loop.is_restarting))
+            seen.append(
+                (loop.is_accumulating, loop.validates_next, callable(loop._loop._combined_loader._load_state_dicts))
+            )
+
+    seen, checkpoints = [], FlyteCheckpoint(tmp_path)
+    lightning.Trainer(accelerator="cpu", max_steps=1, logger=False, callbacks=[checkpoints]).fit(Looking())
+    assert seen == [(1, 0, True, False), (False, False, True)] and checkpoints._is_due and rank_zero_only.rank == 0
+    assert _lightning.collective_timeout(SimpleNamespace(strategy=lightning.pytorch.strategies.DDPStrategy()))
+    assert not private_names_shared_with_bases(FlyteCheckpoint)
+    monkeypatch.setattr(ModelCheckpoint, "on_validation_end", lambda self, *_: self._save_best())
+    with unsupported(lightning):
+        FlyteCheckpoint()
+
+
+@pytest.mark.slow
+def test_transformers_has(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    from transformers import trainer
+
+    folder = _transformers.checkpoint_folder(tmp_path, 3)
+    assert (folder.name, "trainer_state.json") == (f"{trainer.PREFIX_CHECKPOINT_DIR}-3", trainer.TRAINER_STATE_NAME)
+    folder.mkdir()
+    control = transformers.TrainerControl(should_training_stop=True)
+    state = transformers.TrainerState(epoch=0.5, num_train_epochs=1, stateful_callbacks=[control])
+    state.save_to_json(folder / trainer.TRAINER_STATE_NAME)
+    assert _transformers.is_past_its_end(folder) and _transformers.is_last_log(trainer.speed_metrics("train", 0))

@@ -3,6 +3,7 @@
 import signal
 import sys
 
+import flytekit
 import pytest
 from flytekit import map_task
 
@@ -73,3 +74,10 @@ def test_a_map_task_makes_the_same_job(define, tmp_path):
     work = define(SOURCE.format(config="nnodes=2", on_import="pass")).work
     job = operator.run(Attempt(tmp_path, map_task(work), {"number": [5, 7]}))
     assert job.attempt.command[0] == "pyflyte-map-execute" and job.result.outputs == {"o0": 10}
+
+
+def test_a_pod_whose_flytekit_goes_round_the_guard_does_not_exit_0(define, tmp_path):
+    on_import = "del flytekit.FlyteContext.current_context().file_access.put_data; raise ImportError"
+    with Job(attempt(define, tmp_path, "nnodes=2", on_import)) as job:
+        assert job.start(1).finish().retryable and job.exits == [(1, 1)]
+        assert f"flytekit {flytekit.__version__} has stored one behind the plugin's back" in job.log(1)
