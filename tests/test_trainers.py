@@ -21,12 +21,13 @@ PRELOAD = {
     "lightning": ["lightning"],
 }
 STEPS = {"eval_strategy": "steps", "eval_steps": 3, "save_steps": 3, "load_best_model_at_end": True}
+OWN_HANDLER = {"own_handler": True}
 EPOCHS = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
 
 
-def events(folder, what):
+def events(folder, what, rank=0):
     lines = map(json.loads, (folder / "events").read_text().splitlines())
-    return [each for each in lines if (each["what"], each["rank"]) == (what, 0)]
+    return [each for each in lines if (each["what"], each["rank"]) == (what, rank)]
 
 
 @pytest.fixture
@@ -53,7 +54,9 @@ def training(elastic, tmp_path):
         ),
         (
             "transformers",
-            EPOCHS | {"peft": True, "gradient_accumulation_steps": 2, "num_train_epochs": 4, "greater_is_better": True},
+            EPOCHS
+            | {"peft": True, "gradient_accumulation_steps": 2, "num_train_epochs": 4, "greater_is_better": True}
+            | OWN_HANDLER,
             [(2, "sigterm"), (6, "sigterm"), (8, "kill"), ("after", "kill")],
             [0, 2, 6, 6, 12],
         ),
@@ -65,7 +68,8 @@ def training(elastic, tmp_path):
         ),
         (
             "lightning",
-            {"every_n_train_steps": 2, "trainer": {"val_check_interval": 2}, "sharded": True, "stateful": True},
+            {"every_n_train_steps": 2, "trainer": {"val_check_interval": 2}, "sharded": True, "stateful": True}
+            | OWN_HANDLER,
             [(4, "kill"), (7, "sigterm"), (12, "kill")],
             [0, 2, 7, 10],
         ),
@@ -78,6 +82,9 @@ def test_a_killed_or_stopped_worker_changes_no_weight(training, tmp_path, librar
     assert [each["step"] for each in events(tmp_path, "began")] == starts
     (expected,), finished = events(tmp_path / "calm", "finished"), events(tmp_path, "finished")
     assert finished == [expected] * (1 + (faults[-1][0] == "after"))
+    # A kill brings the other rank a SIGTERM too, so only the struck one is counted.
+    signals = [kind for _, kind in faults if kind == "sigterm" and "own_handler" in arguments]
+    assert len(events(tmp_path, "handled", rank=1)) == len(signals)
 
 
 @pytest.mark.slow
@@ -118,3 +125,16 @@ def test_transformers_refuses_to_count_in_epochs_on_a_range(training, monkeypatc
     monkeypatch.setenv("PET_NNODES", "2:4")
     with pytest.raises(WorkerError, match="give max_steps instead of num_train_epochs"):
         training("transformers", {})
+
+
+@pytest.mark.slow
+def test_a_trainer_of_lightnings_other_package_says_what_to_import_first(tmp_path):
+    pytest.importorskip("lightning")
+    other = pytest.importorskip("pytorch_lightning")
+    from pytorch_lightning.demos.boring_classes import BoringModel
+
+    from flytekitplugins.torchelastic.lightning import FlyteCheckpoint
+
+    options = {"accelerator": "cpu", "max_steps": 1, "logger": False, "default_root_dir": tmp_path}
+    with pytest.raises(TypeError, match="made for the other of the packages lightning and pytorch_lightning"):
+        other.Trainer(callbacks=[FlyteCheckpoint()], **options).fit(BoringModel())

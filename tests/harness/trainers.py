@@ -25,6 +25,9 @@ class Faults:
         with open(self._folder / "events", "a") as events:
             events.write(json.dumps({"what": what, "rank": self._rank, **facts}) + "\n")
 
+    def handle_sigterm(self):
+        signal.signal(signal.SIGTERM, lambda *_: self.note("handled"))
+
     def at(self, step):
         if not self._left or self._left[0][0] != step:
             return
@@ -51,7 +54,7 @@ def weights(model):
     return own.tolist()
 
 
-def transformers(faults, peft=False, flytes_callback=False, fallback=None, **arguments):
+def transformers(faults, peft=False, flytes_callback=False, fallback=None, own_handler=False, **arguments):
     import transformers
 
     from flytekitplugins.torchelastic.transformers import FlyteCheckpoint
@@ -63,6 +66,8 @@ def transformers(faults, peft=False, flytes_callback=False, fallback=None, **arg
         def on_step_begin(self, args, state, control, **kwargs):
             faults.at(state.global_step + 1)
 
+    if own_handler:
+        faults.handle_sigterm()
     transformers.set_seed(0)
     config = transformers.GPT2Config(vocab_size=16, n_positions=8, n_embd=8, n_layer=1, n_head=1)
     model = transformers.GPT2LMHeadModel(config)
@@ -86,7 +91,7 @@ def transformers(faults, peft=False, flytes_callback=False, fallback=None, **arg
     return weights(model)
 
 
-def lightning(faults, sharded=False, stateful=False, trainer=(), **arguments):
+def lightning(faults, sharded=False, stateful=False, trainer=(), own_handler=False, **arguments):
     import lightning
     from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
@@ -121,6 +126,8 @@ def lightning(faults, sharded=False, stateful=False, trainer=(), **arguments):
                 {"scheduler": plateau, "monitor": "score"},
             ]
 
+    if own_handler:
+        faults.handle_sigterm()
     lightning.seed_everything(0)
     data, model = TensorDataset(torch.randn(40, 4), torch.randn(40, 1)), Model()
     checkpoints, strategies = FlyteCheckpoint(**arguments), lightning.pytorch.strategies
