@@ -1,16 +1,22 @@
+import contextlib
 import random
 import re
 from html.parser import HTMLParser
+from types import SimpleNamespace
 
 import pytest
+from flytekit import FlyteContext
 
 from flytekitplugins.torchelastic import report
+from flytekitplugins.torchelastic.controller.job_log import JobLog
 from flytekitplugins.torchelastic.core import progress
 from flytekitplugins.torchelastic.core.records import History, Round, Steps
 from flytekitplugins.torchelastic.diagnosis.summary import time_spent
+from flytekitplugins.torchelastic.flyte import watching
 from flytekitplugins.torchelastic.flyte.charts import line_chart
 from tests.harness import operator
 from tests.harness.flyte import Attempt, wait_until
+from tests.simulator.scenario import Scenario
 
 
 class Page(HTMLParser):
@@ -76,6 +82,33 @@ def test_a_running_job_has_a_page_with_charts_across_restarts_and_keeps_the_user
     assert "Succeeded after 2" in deck.read_text() and job.log().count("name is not one number") == 2
     summary = r"The job succeeded after [\d.]+ s: 2 round\(s\); step 1000; .*% steps done again; newest checkpoint: "
     assert re.search(summary, job.log().splitlines()[-1])
+
+
+def test_a_page_with_no_news_is_published_again_when_its_interval_is_up(mocker, tmp_path):
+    now, polls, published = [0.0], [], []
+    state = SimpleNamespace(phase="running", history=History(), members={}, progress=None)
+    mocker.patch.object(watching, "_POLL", 0.001)
+    mocker.patch.object(watching, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    mocker.patch.object(watching.Publisher, "_publish", lambda *_: published.append(now[0]))
+    publisher = watching.Publisher(None, FlyteContext.current_context(), tmp_path, lambda: polls.append(0) or state)
+    with contextlib.closing(publisher):
+        for moment in (0, watching.INTERVAL - 1, watching.INTERVAL):
+            now[0] = moment
+            polls.clear()
+            wait_until(lambda: len(polls) > 2, "the publisher to look")
+    assert published == [0, watching.INTERVAL]
+
+
+@pytest.mark.parametrize(("deck_seconds", "ends_after"), [(10, 10), (500, 15)])
+def test_the_other_pods_wait_for_the_last_deck_up_to_a_limit(mocker, deck_seconds, ends_after):
+    publish = mocker.spy(JobLog, "publish")
+    cluster = Scenario(seconds=5, options={"cleans_pods": False}).start()
+    cluster.deck_seconds = deck_seconds
+    cluster.timeline.run(lambda: 0 if publish.called else 1000)
+    stored_at = cluster.timeline.now
+    cluster.run(1000)
+    cluster.close()
+    assert cluster.ended_at - stored_at == pytest.approx(ends_after, abs=1) and list(cluster.result) == ["outputs.pb"]
 
 
 def test_a_million_steps_in_a_hundred_rounds_make_a_small_chart_with_the_right_means():

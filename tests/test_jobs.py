@@ -38,18 +38,22 @@ def test_under_fast_execute_a_fixed_job_saves_on_preemption_and_waits_for_each_r
 @pytest.mark.skipif(not has_networks(), reason="needs network namespaces and iproute2")
 def test_a_range_goes_on_without_a_node_that_is_cut_off_and_then_without_worker_0(tmp_path):
     config = {"nnodes": "1:2", "rdzv_configs": {"keep_alive_interval": 1.5, "last_call_timeout": 60}}
-    with Scenario(tmp_path, config, {"steps": STEPS}, [NodeFault(3, "", 0)], own_network=True) as job:
+    with Scenario(tmp_path, config, {"steps": STEPS, "deck": True}, [NodeFault(3, "", 0)], own_network=True) as job:
         job.start().await_hold(3, 2)
         job.hosts.plug(1, False)
         alone = job.await_hold(3, 1, after=0)
         wait_until(lambda: "This node's workers are stopped" in job.log(1), "worker 1 to notice")
         job.hosts.plug(1, True)
         together = job.await_hold(3, 2, after=alone)
+        wait_until((job.attempt.prefix / "_elastic/charts").exists, "worker 0 to publish its charts")
         job.delete(0, replace=False)
         job.await_hold(3, 1, after=together)
         job.release(3)
         assert_trained(job, job.finish())
         assert job.events("step")[-1]["host"] == "job-worker-1"
+    # Worker 1 has published the deck, with the chart that only worker 0 had been told.
+    deck, last_round = (job.attempt.prefix / "deck.html").read_text(), job.events("step")[-1]["round"]
+    assert all(part in deck for part in ("Succeeded after", "in_round_0", f"in_round_{last_round}"))
 
 
 def test_a_rank_that_fails_after_the_others_have_finished_fails_the_job_in_one_short_error(elastic, tmp_path):

@@ -13,7 +13,7 @@ TASK = """
 import json
 from {module} import Run
 
-@task(task_config=Elastic(**{config!r}))
+@task(task_config=Elastic(**{config!r}), enable_deck={deck})
 def train(script: str) -> list[float]:
     return Run(json.loads(script)).train(flytekit.current_context())
 """
@@ -50,7 +50,8 @@ class Scenario(Job):
     def __init__(self, folder, config, script, node_faults=(), plugin=OURS, bucket=None, **options):
         self._folder, self._node_faults = folder, node_faults
         script = {"folder": str(folder), "holds": [fault.step for fault in node_faults], **script}
-        task = define(folder, TASK.format(config=config, module=script.get("module", training.__name__)), plugin).train
+        source = TASK.format(config=config, module=script.get("module", training.__name__), deck="deck" in script)
+        task = define(folder, source, plugin).train
         attempt = Attempt(folder, task, {"script": json.dumps(script)}, raw=bucket)
         if bucket:
             attempt.prefix = f"{bucket}/0"

@@ -154,6 +154,11 @@ class Run:
             time.sleep(self.script.get("pace", 0))
             if self.rank == 0:
                 self.note("step", step=step)
+            if self.script.get("deck"):
+                # Not at the top, since the benchmarks run this under the stock plugin too.
+                from flytekitplugins.torchelastic import report
+
+                report(step, **{f"in_round_{self.round}": step})
             if (step + 1) % self.script.get("save_every", 1) == 0:
                 self.save(context, model, optimizer, step + 1)
             self.done += 1

@@ -94,7 +94,7 @@ class Pod:
             files = self._result(state.history)
             await self._unguarded(cluster.chance.choice([0.1, 1, 20]))
             await node.store(files)
-            await self._unguarded(0.2)
+            await self._unguarded(cluster.deck_seconds)
         await node.close()
 
     async def _unguarded(self, seconds):
@@ -197,6 +197,7 @@ class Cluster:
         timeouts = RENDEZVOUS_DEFAULTS | timeouts
         self.settings = Settings(low, high, max_restarts, in_pod=True, endpoint=("job-worker-0", 23456), **timeouts)
         self.pods, self.everyone, self.exits, self.broken, self.crashing = {}, [], [], set(), set()
+        self.deck_seconds = 0.2
         self.condition, self.ended_at, self.result, self.is_suspended = None, None, None, False
 
     def create(self, index):
