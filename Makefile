@@ -6,7 +6,7 @@ export PATH := $(BIN):$(PATH)
 # The sandbox's own registry.
 IMAGE ?= localhost:30000/torchelastic:0.1.0
 
-.PHONY: example test test-slow lint test-cluster test-image test-versions sandbox test-sandbox bench wheel
+.PHONY: example test test-slow test-gpu gpu-wheels lint test-cluster test-image test-versions sandbox test-sandbox bench wheel
 
 $(VENV)/.example: setup.py
 	$(PYTHON) -m venv $(VENV)
@@ -27,6 +27,15 @@ test: $(VENV)/.test
 
 test-slow: $(VENV)/.test
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
+
+# With the torch that PYTHON has, and no network. What else it lacks comes from `make gpu-wheels`.
+test-gpu:
+	[ ! -d wheels ] || $(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target .cache/gpu wheels/*.whl
+	PYTHONPATH=$(CURDIR):$(CURDIR)/.cache/gpu $(PYTHON) -m pytest -m gpu --timeout 120 tests/test_devices.py
+
+gpu-wheels:
+	$(PYTHON) -m pip wheel --quiet --wheel-dir wheels \
+		flytekit flytekitplugins-kfpytorch nvidia-ml-py psutil tenacity xxhash hypothesis pytest pytest-timeout
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

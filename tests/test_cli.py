@@ -1,4 +1,3 @@
-import json
 import os
 import subprocess
 import sys
@@ -111,18 +110,6 @@ def test_a_wrong_file_or_task_gets_one_line(tmp_path, monkeypatch, source, said)
         file.write_text(source)
     result = CliRunner().invoke(cli.main, ["render", str(file), "train"])
     assert result.exit_code == 1 and len(result.output.splitlines()) == 1 and said in result.output
-
-
-@pytest.mark.slow
-def test_doctor_runs_a_real_all_reduce_and_shows_no_secret():
-    variables = {"NCCL_SOCKET_IFNAME": "eth0", "NCCL_NET_AUTH_TOKEN": "abc", "FI_PROVIDER": "efa"}
-    report = json.loads(
-        subprocess.check_output([BIN / "flyte-elastic", "doctor", "--json"], env=os.environ | variables)
-    )
-    checks = {check["name"]: check for check in report["checks"]}
-    assert report["ok"] and "verified" in checks["all-reduce"]["detail"] and "GB/s" in checks["all-reduce"]["detail"]
-    assert {"OpenMP", "MPI", "backends"} <= checks.keys() and {"Python", "cuDNN", "NCCL"} <= report["versions"].keys()
-    assert [report["versions"][name] for name in variables] == ["eth0", "[secret]", "efa"]
 
 
 @pytest.mark.slow
