@@ -10,6 +10,7 @@ import torch
 import torch._dynamo  # Imported once here, instead of in every test that forks workers.
 from hypothesis import settings
 
+from flytekitplugins.torchelastic.core.log import say_once
 from tests.harness import flyte
 from tests.harness.s3 import serving
 from tests.harness.watchdog import sitecustomize as watchdog
@@ -68,6 +69,11 @@ def no_event_loop_is_held(stalls):
     stalls.write_text("")
     yield
     assert not stalls.read_text(), stalls.read_text()
+
+
+@pytest.fixture(autouse=True)
+def nothing_has_been_said():
+    say_once.cache_clear()
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,6 @@ from flytekitplugins.torchelastic import RetryableError
 from flytekitplugins.torchelastic.checkpoint.legacy.manager import CheckpointManager
 from flytekitplugins.torchelastic.controller.job_log import JobLog, Owner
 from flytekitplugins.torchelastic.core.blobs import Blobs, ThreadedBlobs
-from flytekitplugins.torchelastic.core.log import say_once
 from flytekitplugins.torchelastic.core.records import History
 from flytekitplugins.torchelastic.core.retry import remote_call, retrying
 from tests.harness.flyte import Attempt, wait_until
@@ -50,7 +49,6 @@ def is_atomic(request, mocker):
 
 def test_of_eight_pods_that_take_over_at_once_one_wins_and_all_know_which(store, is_atomic, capfd):
     files, prefix = store
-    say_once.cache_clear()
 
     async def race():
         pods = [JobLog(ThreadedBlobs(Blobs(files)), prefix, f"pod{number}") for number in range(8)]

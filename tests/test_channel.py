@@ -93,7 +93,7 @@ def test_a_forked_child_saves_and_reads_checkpoints_and_so_does_a_signal_handler
 
 def test_a_failure_is_known_though_an_exit_handler_then_crashes(elastic):
     with pytest.raises(WorkerError, match="raised KeyError: 'the cause'"):
-        elastic("import atexit\natexit.register(os.abort)\nraise KeyError('the cause')")()
+        elastic("import atexit\natexit.register(os.abort)\nraise KeyError('the cause')", "None")()
 
 
 def test_a_job_that_never_touches_flytekits_checkpoint_makes_no_request_for_it(elastic, mocker):
