@@ -172,32 +172,34 @@ def an_earlier_attempt_is_not_adopted(mocker):
 
 
 @pytest.mark.parametrize(
-    ("plant", "kinds", "finding"),
+    ("plant", "kinds", "finding", "first"),
     [
-        (success_by_majority, ["lose machine"], "not all ranks"),
-        (a_claim_with_no_race, ["freeze"], "more than one result"),
-        (exit_before_the_upload, None, "exited 0 before"),
-        (a_pod_that_leaves_exits_0, None, "exited 0 before"),
-        (every_loss_is_charged, None, "a free loss was charged"),
-        (nobody_takes_over, ["lose machine"], "never ended"),
-        (agents_wait_less_than_the_lease, ["short freeze"], "wrong node is blamed"),
-        (crashes_are_not_counted, ["crash loop"], "backoff limit"),
-        (a_start_has_no_deadline, ["wedge"], "never ended"),
-        (an_outage_is_not_waited_out, ["outage"], "wrong node is blamed"),
-        (a_lost_nodes_files_are_not_missed, ["kill"], "is not whole"),
-        (the_old_checkpoint_is_deleted_first, None, "is not whole"),
-        (a_new_controller_does_not_read_the_catalog, ["kill"], "starts behind"),
-        (a_store_is_trusted_to_create_conditionally, None, "written twice"),
-        (a_ballot_is_never_outbid, None, "written twice"),
-        (a_failed_upload_is_not_reported, ["failed upload"], "is not whole"),
-        (a_hang_is_not_looked_for, ["hang"], "never ended"),
-        (an_earlier_attempt_is_not_adopted, None, "was done in the last"),
+        (success_by_majority, ["lose machine"], "not all ranks", 323),
+        (a_claim_with_no_race, ["freeze"], "more than one result", 3),
+        (exit_before_the_upload, None, "exited 0 before", 0),
+        (a_pod_that_leaves_exits_0, None, "exited 0 before", 2),
+        (every_loss_is_charged, None, "a free loss was charged", 64),
+        (nobody_takes_over, ["lose machine"], "never ended", 8),
+        (agents_wait_less_than_the_lease, ["short freeze"], "wrong node is blamed", 3),
+        (crashes_are_not_counted, ["crash loop"], "backoff limit", 102),
+        (a_start_has_no_deadline, ["wedge"], "never ended", 0),
+        (an_outage_is_not_waited_out, ["outage"], "wrong node is blamed", 29),
+        (a_lost_nodes_files_are_not_missed, ["kill"], "is not whole", 20),
+        (the_old_checkpoint_is_deleted_first, None, "is not whole", 0),
+        (a_new_controller_does_not_read_the_catalog, ["kill"], "starts behind", 9),
+        (a_store_is_trusted_to_create_conditionally, None, "written twice", 0),
+        (a_ballot_is_never_outbid, None, "written twice", 0),
+        (a_failed_upload_is_not_reported, ["failed upload"], "is not whole", 0),
+        (a_hang_is_not_looked_for, ["hang"], "never ended", 0),
+        (an_earlier_attempt_is_not_adopted, None, "was done in the last", 515),
     ],
 )
-def test_a_planted_fault_is_found(mocker, plant, kinds, finding):
+def test_a_planted_fault_is_found(mocker, plant, kinds, finding, first):
     plant(mocker)
-    # Few seeds lose a machine between two nodes' returns, and the first is a late one.
-    for seed in range(320 * (plant is success_by_majority), 1000):
+    # A job that never ends would run to the full limit.
+    mocker.patch("tests.simulator.scenario.LIMIT", 1500)
+    # The search begins at a seed that has found it. After a change to the protocol, that may be a later one.
+    for seed in range(first, first + 1000):
         try:
             Scenario.seeded(seed, kinds).run()
         except AssertionError as broken:
