@@ -4,7 +4,7 @@ TORCH := torch==2.13.0
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 # The sandbox's own registry.
-IMAGE ?= localhost:30000/torchelastic:0.1.0
+IMAGE ?= localhost:30000/torchelastic:0.3.0
 
 .PHONY: example test test-slow test-gpu gpu-wheels lint test-cluster test-image test-versions sandbox test-sandbox bench wheel
 

@@ -10,7 +10,7 @@ from flytekit import ImageSpec, Resources, task
 
 from flytekitplugins.torchelastic import Elastic
 
-WHEEL = "dist/flytekitplugins_torchelastic-0.1.0-py3-none-any.whl"
+WHEEL = "dist/flytekitplugins_torchelastic-0.3.0-py3-none-any.whl"
 REGISTRY = os.environ.get("REGISTRY", "localhost:30000")
 
 if git_url := os.environ.get("PLUGIN_GIT_URL"):
