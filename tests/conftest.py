@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import resource
 import shutil
@@ -6,8 +7,6 @@ import textwrap
 
 import psutil
 import pytest
-import torch
-import torch._dynamo  # Imported once here, instead of in every test that forks workers.
 from hypothesis import settings
 
 from flytekitplugins.torchelastic.core.log import say_once
@@ -17,10 +16,27 @@ from tests.harness.watchdog import sitecustomize as watchdog
 
 settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("seeded")
-# A process that has run a parallel operation cannot fork workers.
-torch.set_num_threads(1)
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 os.environ |= {"FLYTE_SDK_RICH_TRACEBACKS": "0", "AWS_EC2_METADATA_DISABLED": "true"}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection(session):
+    if session.config.pluginmanager.has_plugin("dsession"):
+        # This process only hands tests out to the runners.
+        return (yield)
+    # The collector would go through the libraries' objects again and again, and make each fork copy their pages.
+    gc.disable()
+    # Imported once here, instead of in every test that forks workers.
+    import torch._dynamo
+
+    # A process that has run a parallel operation cannot fork workers.
+    torch.set_num_threads(1)
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture
