@@ -1,12 +1,14 @@
-"""This plugin, the stock one and torchrun, in turn on the same work. docs/benchmarks.md has the method."""
+"""This plugin, its last release, the stock one and torchrun, in turn. docs/benchmarks.md has the method."""
 
 import argparse
+import compileall
 import contextlib
 import functools
 import itertools
 import json
 import os
 import re
+import shutil
 import signal
 import statistics
 import subprocess
@@ -44,6 +46,24 @@ FLOOR = "import torch, torch._dynamo, flytekit, flytekitplugins.kfpytorch"
 # By luck of its heap's layout, under any launcher, glibc makes a process fault its tensors in again at every step.
 STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
+RELEASE = "712afa5"
+RELEASE_CODE = ROOT / ".cache" / "release"
+
+
+def check_out_release(commit: str) -> None:
+    shutil.rmtree(RELEASE_CODE, ignore_errors=True)
+    RELEASE_CODE.mkdir(parents=True)
+    archive = subprocess.check_output(["git", "archive", commit, "flytekitplugins"], cwd=ROOT)
+    subprocess.run(["tar", "x"], input=archive, cwd=RELEASE_CODE, check=True)
+    # As pip would have.
+    for folder in (RELEASE_CODE, ROOT):
+        compileall.compile_dir(folder / "flytekitplugins", quiet=1)
+
+
+def code_of(launcher: str, folder: str) -> dict[str, str]:
+    """A release's package comes first on the path, and so takes the place of the checkout's."""
+    return {"PYTHONPATH": f"{RELEASE_CODE}:{folder}:{ROOT}"} if launcher == "release" else {}
+
 
 @contextlib.contextmanager
 def running(launcher: str, ranks: int, steps: int = 1, hold: bool = False) -> Iterator[tuple[subprocess.Popen, Path]]:
@@ -63,7 +83,7 @@ def running(launcher: str, ranks: int, steps: int = 1, hold: bool = False) -> It
             "torchrun": [*torchrun, module.__file__, *arguments],
             "torchrun, no flytekit": [*torchrun, str(ROOT / "benchmarks" / "ddp.py"), *arguments],
         }.get(launcher, attempt.command)
-        environment = attempt.environment | (STEADY_HEAP if steps > 1 else {})
+        environment = attempt.environment | code_of(launcher, folder) | (STEADY_HEAP if steps > 1 else {})
         with open(Path(folder, "log"), "w") as log:
             process = subprocess.Popen(command, env=environment, cwd=folder, stdout=log, stderr=log)
         try:
@@ -153,13 +173,17 @@ def watching_cost(launcher: str, ranks: int) -> float:
 def fault_to_step(launcher: str, nodes: int) -> float:
     config = {"nnodes": nodes, "nproc_per_node": 4 // nodes, "max_restarts": 1}
     fault = {"round": 0, "rank": 3, "kind": "kill", "moment": "step", "after": 3}
-    options = {"plugin": OURS}
-    if launcher == "stock":
-        # Without this, the stock plugin's workers mostly fail to meet again, and there would be nothing to time.
-        options = {"plugin": STOCK, "environment": {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}}
+    # Without this, the stock plugin's workers mostly fail to meet again, and there would be nothing to time.
+    variables = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} if launcher == "stock" else {}
     with (
         tempfile.TemporaryDirectory() as folder,
-        Scenario(Path(folder), config, {"steps": 6, "faults": [fault]}, **options) as job,
+        Scenario(
+            Path(folder),
+            config,
+            {"steps": 6, "faults": [fault]},
+            plugin=STOCK if launcher == "stock" else OURS,
+            environment=variables | code_of(launcher, folder),
+        ) as job,
     ):
         job.start()
         struck = wait_until(lambda: job.events("fault"), "the fault")[0]["time"]
@@ -195,6 +219,8 @@ def main() -> None:
         "fork": ("Start to exit, s (ranks)", start_to_exit, [("fork", 4), ("floor", 1)], 1),
         "restart1": ("Fault to next step, s (nodes)", fault_to_step, [("ours", 1), ("stock", 1)], 1),
         "restart2": ("Fault to next step, s (nodes)", fault_to_step, [("ours", 2), ("stock", 2)], 1),
+        "release-start": ("Start to exit, s (ranks)", start_to_exit, [("ours", 4), ("release", 4)], 1),
+        "release-restart": ("Fault to next step, s (nodes)", fault_to_step, [("ours", 2), ("release", 2)], 1),
         "watching": ("Watching, % of a core (ranks)", watching_cost, [("ours", 2), ("torchrun", 2)], 0),
         "memory": ("Memory, MiB (ranks)", memory, [("ours", 8), ("stock", 8), ("torchrun", 8)], 0),
         "memory1": ("Memory, MiB (ranks)", memory, [("ours", 1), ("stock", 1)], 0),
@@ -210,7 +236,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=[*measures, "step", "stop"], default=[*measures, "step", "stop"])
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--release", default=RELEASE, help="the commit that the release-* measures compare with")
     arguments = parser.parse_args()
+    if any(name.startswith("release") for name in arguments.only):
+        check_out_release(arguments.release)
     warnings.simplefilter("ignore")
     print(f"{os.cpu_count()} cores, Python {sys.version.split()[0]}")
     for title, measure, cases, weight in (measures[name] for name in arguments.only if name in measures):
