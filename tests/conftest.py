@@ -12,7 +12,7 @@ from hypothesis import settings
 from flytekitplugins.torchelastic.core.log import say_once
 from tests.harness import flyte
 from tests.harness.s3 import serving
-from tests.harness.watchdog import sitecustomize as watchdog
+from tests.harness.startup import loop_watchdog as watchdog
 
 settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("seeded")

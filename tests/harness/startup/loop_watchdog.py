@@ -1,4 +1,4 @@
-"""Notes any callback that holds a node's event loop for long. Python imports it in every process that a test starts.
+"""Notes any callback that holds a node's event loop for long.
 
 It counts its own ticks, so a process that is frozen, or a machine that is busy, raises no alarm.
 """
