@@ -66,11 +66,13 @@ def strike(job: Scenario, store: s3.Proxy, folder: Path, kind: str, chance: rand
         kill_worker(moment="upload")
 
 
-def run(folder: Path, store: s3.Proxy, kinds: list[str], seed: int) -> tuple[int, list[str]]:
-    """Returns how many resumes were checked, and what was wrong."""
+def run(folder: Path, store: s3.Proxy, kinds: list[str], seed: int, forked: bool = False) -> tuple[int, list[str]]:
+    """Returns how many resumes were checked, and what was wrong. `forked` pods and workers start at once."""
     chance, config = random.Random(seed), {"nnodes": "2:3", "max_restarts": 3 * len(kinds)}
     config["rdzv_configs"] = {"last_call_timeout": 1}
-    with Scenario(folder, config, {"module": "tests.harness.fsdp"}, environment=store.environment) as job:
+    config["start_method"] = "fork" if forked else "forkserver"
+    script = {"module": "tests.harness.fsdp"}
+    with Scenario(folder, config, script, environment=store.environment, forked=forked) as job:
         attempt: Attempt = job.attempt
         attempt.checkpoints = f"s3://bucket/{folder.name}"
         job.start()

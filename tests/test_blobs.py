@@ -127,10 +127,10 @@ def test_on_s3_a_save_and_an_output_wait_out_outages_and_the_checkpoint_outlives
     first = Attempt(tmp_path, work, {"folder": str(tmp_path)}, raw=raw)
     # The client's own retries would only make the outages longer.
     environment = s3.environment | {"AWS_MAX_ATTEMPTS": "1"}
-    with Job(first, environment=environment) as job:
+    with Job(first, environment=environment, forked=True) as job:
         assert job.start().finish().retryable
     second = Attempt(tmp_path, work, {"folder": str(tmp_path)}, number=1, previous=first, raw=raw)
-    with Job(second, environment=environment).start() as job:
+    with Job(second, environment=environment, forked=True).start() as job:
         for step, address in (("save", "_flytecheckpoints"), ("return", "/trail")):
             wait_until((tmp_path / step).exists, step)
             s3.is_down = True

@@ -197,11 +197,11 @@ def test_a_retry_waits_for_the_last_attempts_save_on_sigterm_and_recover_outlive
     (tmp_path / "broken" / Path(sys.modules[work.task_function.__module__].__file__).name).write_text(
         "import os; os.abort()"
     )
-    with operator.Job(first) as old, operator.Job(recovered) as new:
+    with operator.Job(first, forked=True) as old, operator.Job(recovered, forked=True) as new:
         old.start()
         wait_until(lambda: "Stored the checkpoint" in old.log(), "a save")
         old.delete(0, signal.SIGTERM)
-        assert operator.run(second, environment={"PYTHONPATH": f"{tmp_path}/broken:{ROOT}"}).result.error
+        assert operator.run(second, environment={"PYTHONPATH": f"{tmp_path}/broken:{ROOT}"}, forked=True).result.error
         new.start()
         wait_until(lambda: "may still be saving" in new.log(), "the wait")
         (tmp_path / "release").touch()
@@ -225,7 +225,7 @@ def test_what_the_released_code_and_the_stock_plugin_wrote_opens(elastic, tmp_pa
         assert contents(get_checkpoint(fallback=tmp_path / name / "raw-1/_flytecheckpoints").download()) == files
     work = elastic("return str(current_context().checkpoint.restore(folder))", "str", takes="folder: str")
     previous = Attempt(tmp_path / "released", work, {"folder": ""}, 1)
-    operator.run(Attempt(tmp_path / "released", work, {"folder": str(tmp_path / "out")}, 2, previous))
+    operator.run(Attempt(tmp_path / "released", work, {"folder": str(tmp_path / "out")}, 2, previous), forked=True)
     assert contents(tmp_path / "out") == expected["released"]
 
 
@@ -234,5 +234,6 @@ def test_fsdp2_on_pods_resumes_exactly_after_faults_in_the_copy_the_upload_and_a
     pytest.importorskip("torch.distributed.fsdp._fully_shard")
     from benchmarks.checkpoint_faults import run
 
-    resumes, wrong = run(tmp_path, s3, ["worker, in the copy", "pod, in the upload", "worker, in a resize"], seed=0)
+    faults = ["worker, in the copy", "pod, in the upload", "worker, in a resize"]
+    resumes, wrong = run(tmp_path, s3, faults, seed=0, forked=True)
     assert resumes >= 3 and wrong == []

@@ -41,7 +41,7 @@ def test_a_failed_job_has_one_page_with_its_story_and_the_users_text_as_text(ela
         signal.pause()
         """
     attempt = Attempt(tmp_path, elastic(body, "None", task="enable_deck=True", nnodes=2, max_restarts=1))
-    assert operator.run(attempt, environment={"PET_RDZV_CONF": "join_timeout=123"}).result.error
+    assert operator.run(attempt, environment={"PET_RDZV_CONF": "join_timeout=123"}, forked=True).result.error
     html = (attempt.prefix / "deck.html").read_text()
     page = Page(html)
     assert "script" not in page.tags and "svg" in page.tags and "so far" in html
@@ -69,7 +69,7 @@ def test_a_running_job_has_a_page_with_charts_across_restarts_and_keeps_the_user
             time.sleep(0.05)
         """
     work = elastic(body, "None", "folder: str", "enable_deck=True", max_restarts=1)
-    with operator.Job(attempt := Attempt(tmp_path, work, {"folder": str(tmp_path)})) as job:
+    with operator.Job(attempt := Attempt(tmp_path, work, {"folder": str(tmp_path)}), forked=True) as job:
         job.start()
         deck = attempt.prefix / "deck.html"
         html = wait_until(lambda: deck.exists() and "Step 1000" in (text := deck.read_text()) and text, "the page")

@@ -132,7 +132,7 @@ def test_as_flyte_shows_it_a_huge_deep_error_after_some_rounds_is_60_lines_with_
     (tmp_path / "group" / "key").write_text("from-a-file")
     work = elastic(body, "None", task="secret_requests=[Secret('group', 'key')], enable_deck=True", max_restarts=3)
     environment = {"FLYTE_SECRETS_DEFAULT_DIR": str(tmp_path), "HF_TOKEN": "from-a-variable"}
-    job = operator.run(Attempt(tmp_path, work), environment=environment)
+    job = operator.run(Attempt(tmp_path, work), environment=environment, forked=True)
     error = job.result.error
     assert len(error.splitlines()) <= 60 and len(error) < 10_000
     assert (
@@ -150,8 +150,8 @@ def test_running_out_of_shared_memory_gives_its_size_the_setting_and_the_file(el
         file.truncate(2**25)
         mmap.mmap(file.fileno(), 0).write(bytes(2**25))
         """
-    small = ["sh", "-c", 'mount -t tmpfs -o size=8m tmpfs /dev/shm && exec "$@"', "sh"]
-    job = operator.run(Attempt(tmp_path, elastic(body, "None", dshm_size_limit="1Gi")), prefix=small)
+    small = "mount -t tmpfs -o size=8m tmpfs /dev/shm"
+    job = operator.run(Attempt(tmp_path, elastic(body, "None", dshm_size_limit="1Gi")), setup=small, forked=True)
     assert "SIGBUS" in job.result.error and "taken by /dev/shm/big (8 MiB)" in job.result.error
     assert "/dev/shm has 8 MiB. Raise dshm_size_limit (now '1Gi')" in job.result.error
     assert "/dev/shm has 8 MiB, and 1Gi was asked for" in job.log()
@@ -159,7 +159,7 @@ def test_running_out_of_shared_memory_gives_its_size_the_setting_and_the_file(el
 
 @pytest.mark.skipif(not has_namespaces(), reason="needs user namespaces, for a small temporary folder")
 def test_a_full_temporary_folder_does_not_hide_the_error(elastic, tmp_path):
-    small = ["sh", "-c", 'mount -t tmpfs -o size=8m tmpfs "$TMPDIR" && exec "$@"', "sh"]
+    small = 'mount -t tmpfs -o size=8m tmpfs "$TMPDIR"'
     body = "Path(os.environ['TMPDIR'], 'big').write_bytes(bytes(2**24))"
-    error = operator.run(Attempt(tmp_path, elastic(body, "None")), prefix=small).result.error
+    error = operator.run(Attempt(tmp_path, elastic(body, "None")), setup=small, forked=True).result.error
     assert "raised OSError: [Errno 28] No space left on device" in error and "/tmp/big (" in error

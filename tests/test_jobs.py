@@ -6,7 +6,7 @@ import tarfile
 import pytest
 
 from tests.harness import operator, training
-from tests.harness.flyte import Attempt, wait_until
+from tests.harness.flyte import FORKED, Attempt, wait_until
 from tests.harness.hosts import has_networks
 from tests.harness.operator import Job
 from tests.harness.scenario import NodeFault, Scenario
@@ -29,7 +29,7 @@ def test_under_fast_execute_a_fixed_job_saves_on_preemption_and_waits_for_each_r
     fast += ["--dest-dir", f"{tmp_path}/tmp", "--"]
     faults = [NodeFault(3, "preempt", 0, 2), NodeFault(7, "crash", 1, 2)]
     script = {"steps": STEPS, "saves_on_sigterm": True, "save_every": 5}
-    with Scenario(tmp_path, {"nnodes": 2, "max_restarts": 2}, script, faults, prefix=fast) as job:
+    with Scenario(tmp_path, FORKED | {"nnodes": 2, "max_restarts": 2}, script, faults, prefix=fast) as job:
         assert_trained(job, job.start().play())
         assert job.exits[0] == (0, 143)
         assert [each["step"] for each in job.events("resumed", rank=0, host="job-worker-0")] == [0, 3, 5]
@@ -37,8 +37,9 @@ def test_under_fast_execute_a_fixed_job_saves_on_preemption_and_waits_for_each_r
 
 @pytest.mark.skipif(not has_networks(), reason="needs network namespaces and iproute2")
 def test_a_range_goes_on_without_a_node_that_is_cut_off_and_then_without_worker_0(tmp_path):
-    config = {"nnodes": "1:2", "rdzv_configs": {"keep_alive_interval": 1.5, "last_call_timeout": 60}}
-    with Scenario(tmp_path, config, {"steps": STEPS, "deck": True}, [NodeFault(3, "", 0)], own_network=True) as job:
+    config = FORKED | {"nnodes": "1:2", "rdzv_configs": {"keep_alive_interval": 1.5, "last_call_timeout": 60}}
+    script = {"steps": STEPS, "deck": True}
+    with Scenario(tmp_path, config, script, [NodeFault(3, "", 0)], own_network=True, forked=True) as job:
         job.start().await_hold(3, 2)
         job.hosts.plug(1, False)
         alone = job.await_hold(3, 1, after=0)
@@ -67,7 +68,7 @@ def test_a_rank_that_fails_after_the_others_have_finished_fails_the_job_in_one_s
         """
     attempt = Attempt(tmp_path, elastic(body, "None", takes="folder: str", nnodes=2), {"folder": str(tmp_path)})
     # The backend then reads the earliest of all error files.
-    job = operator.run(attempt, environment={"_F_DES": "Earliest"})
+    job = operator.run(attempt, environment={"_F_DES": "Earliest"}, forked=True)
     assert len(job.files_at_result) == 1 and job.files_at_result == attempt.result_files
     assert job.result.error.startswith("Round 1 failed: rank 1 on job-worker-1 raised ValueError: late\n")
     assert len(job.result.error.splitlines()) < 8 and "torchelastic" not in job.result.error
@@ -82,7 +83,7 @@ def test_ignore_outputs_ends_all_pods_and_a_late_replacement_changes_nothing(ela
     def written():
         return {file: file.stat().st_mtime_ns for file in attempt.prefix.rglob("*")}
 
-    with Job(attempt) as job:
+    with Job(attempt, forked=True) as job:
         assert (job.start().finish().outputs, attempt.result_files, job.exits[0][1]) == ({}, [], 0)
         before = written()
         job.start(0).finish()
@@ -91,15 +92,15 @@ def test_ignore_outputs_ends_all_pods_and_a_late_replacement_changes_nothing(ela
 
 def test_a_single_pod_that_saves_and_returns_on_sigterm_has_not_succeeded(tmp_path):
     script = {"steps": STEPS, "saves_on_sigterm": True, "save_every": 100}
-    with Scenario(tmp_path, {}, script, [NodeFault(3, "preempt", 0)]) as job:
+    with Scenario(tmp_path, FORKED, script, [NodeFault(3, "preempt", 0)]) as job:
         assert job.start().play().retryable
         assert (job.exits, job.attempt.result_files) == ([(0, 143)], [])
         assert [each["step"] for each in job.events("saved")] == [3]
 
 
 def test_a_node_that_waits_in_vain_says_who_came_and_what_to_raise(tmp_path):
-    config = {"nnodes": 2, "rdzv_configs": {"join_timeout": 36000}}
-    with Scenario(tmp_path, config, {"steps": 1}, environment={"PET_RDZV_CONF": "timeout=2"}) as job:
+    config = FORKED | {"nnodes": 2, "rdzv_configs": {"join_timeout": 36000}}
+    with Scenario(tmp_path, config, {"steps": 1}, environment={"PET_RDZV_CONF": "timeout=2"}, forked=True) as job:
         result = job.start(1).finish()
     assert result.retryable and job.attempt.result_files == ["error.pb"]
     for part in ("1 of 2 nodes came (job-worker-1)", " in 2 s", "rdzv_configs={'join_timeout': 4}"):
@@ -108,6 +109,7 @@ def test_a_node_that_waits_in_vain_says_who_came_and_what_to_raise(tmp_path):
 
 @pytest.mark.slow
 def test_a_pod_outside_its_pytorchjob_fails_at_once(elastic, tmp_path):
-    with Job(Attempt(tmp_path, elastic("return 1", nnodes=2)), environment={"PET_RDZV_ENDPOINT": ""}) as job:
+    attempt = Attempt(tmp_path, elastic("return 1", nnodes=2))
+    with Job(attempt, environment={"PET_RDZV_ENDPOINT": ""}, forked=True) as job:
         result = job.start(0).finish()
     assert "training operator" in result.error and "pytorch plugin" in result.error and not result.retryable

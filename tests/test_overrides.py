@@ -105,7 +105,7 @@ def test_as_registered_each_node_has_its_whole_config_and_its_pod_finds_that(flo
 @pytest.mark.slow
 def test_a_pod_runs_the_overridden_config(flows, tmp_path):
     task = flows.size.with_config(Elastic(2, start_method="fork"))
-    assert operator.run(Attempt(tmp_path, task, {"after": 0})).result.outputs == {"o0": 2}
+    assert operator.run(Attempt(tmp_path, task, {"after": 0}), forked=True).result.outputs == {"o0": 2}
 
 
 def test_two_tasks_of_one_function_have_their_own_names_and_configs(flows):

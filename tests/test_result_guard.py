@@ -41,7 +41,7 @@ def test_an_import_error_that_all_pods_share_is_the_tasks_own_error(define, tmp_
 def test_a_newcomer_that_fails_or_exits_0_before_it_has_joined_leaves_the_job_alone(define, tmp_path):
     (tmp_path / "hold").touch()
     on_import = 'exec(Path(HERE, "on-import").read_text() if os.environ["_F_WN"].endswith("1") else "")'
-    config = 'nnodes="1:2", rdzv_configs={"last_call_timeout": 0.1}'
+    config = 'nnodes="1:2", start_method="fork", rdzv_configs={"last_call_timeout": 0.1}'
     handler = "signal.signal(signal.SIGTERM, lambda *_: {}(0)); Path(HERE, 'importing').touch(); signal.pause()"
     with Job(attempt(define, tmp_path, config, on_import)).start(0) as job:
         wait_until((tmp_path / "training").exists, "worker 0")

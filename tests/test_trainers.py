@@ -33,7 +33,9 @@ def events(folder, what, rank=0):
 @pytest.fixture
 def training(elastic, tmp_path):
     def make(library, arguments, **config):
-        pytest.importorskip(library)
+        # Once for all tests, whose workers and pods are forks of this process.
+        for module in PRELOAD[library]:
+            pytest.importorskip(module)
         body = BODY.format(library=library, arguments=arguments)
         work = elastic(body, "list[float]", "folder: str, faults: str", nnodes=2, preload=PRELOAD[library], **config)
         (tmp_path / "calm").mkdir()
@@ -97,12 +99,12 @@ def test_a_killed_or_stopped_worker_changes_no_weight(training, tmp_path, librar
 def test_nor_does_a_replaced_worker_0_or_a_retry(training, tmp_path, library, arguments):
     work, calm = training(library, arguments, max_preemptions=1)
     inputs = {"folder": str(tmp_path), "faults": json.dumps([(7, "preempt"), (12, "kill")])}
-    with Job(first := Attempt(tmp_path, work, inputs), environment={"OMP_NUM_THREADS": "1"}) as job:
+    with Job(first := Attempt(tmp_path, work, inputs), environment={"OMP_NUM_THREADS": "1"}, forked=True) as job:
         job.start()
         wait_until((tmp_path / "struck-0").exists, "the step", 200)
         job.delete(0, signal.SIGTERM)
         assert job.finish(200).retryable and "newest checkpoint, of step 10" in job.result.error
-    with Job(Attempt(tmp_path, work, inputs, 1, first), environment={"OMP_NUM_THREADS": "1"}) as job:
+    with Job(Attempt(tmp_path, work, inputs, 1, first), environment={"OMP_NUM_THREADS": "1"}, forked=True) as job:
         assert job.start().finish(200).outputs == {"o0": calm}
     assert [each["step"] for each in events(tmp_path, "began")] == [0, 7, 10]
     assert events(tmp_path, "finished") == events(tmp_path / "calm", "finished")

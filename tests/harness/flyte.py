@@ -20,6 +20,7 @@ from flytekit.tools.translator import get_serializable
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 OURS, STOCK = "flytekitplugins.torchelastic", "flytekitplugins.kfpytorch"
+MODULE_PREFIX = "flow_"
 FORKED = {"start_method": "fork"}
 PREAMBLE = """\
 import os, signal, sys, time
@@ -47,7 +48,7 @@ def register(entity, **settings):
 
 def define(folder, source, plugin=OURS):
     """Writes a module and imports it."""
-    name = f"flow_{uuid.uuid4().hex[:8]}"
+    name = MODULE_PREFIX + uuid.uuid4().hex[:8]
     file = Path(folder) / f"{name}.py"
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(PREAMBLE.format(plugin=plugin) + textwrap.dedent(source))

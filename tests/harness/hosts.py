@@ -1,6 +1,8 @@
 """Host names, and on request a network, for pods on this one machine. Both live in namespaces of their own."""
 
+import ctypes
 import functools
+import os
 import shlex
 import shutil
 import socket
@@ -8,6 +10,9 @@ import subprocess
 from pathlib import Path
 
 from .flyte import wait_until
+
+# The kernel's CLONE_NEW flags.
+_MOUNT, _UTS, _USER, _PID = 0x20000, 0x4000000, 0x10000000, 0x20000000
 
 
 @functools.cache
@@ -26,6 +31,19 @@ def has_networks():
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def _call_libc(name, *arguments):
+    if getattr(ctypes.CDLL(None, use_errno=True), name)(*arguments):
+        raise OSError(ctypes.get_errno(), f"{name} failed")
+
+
+def _become_root():
+    """As `unshare -r` does."""
+    files = {"setgroups": "deny", "uid_map": f"0 {os.getuid()} 1", "gid_map": f"0 {os.getgid()} 1"}
+    _call_libc("unshare", _USER)
+    for name, content in files.items():
+        Path("/proc/self", name).write_text(content)
 
 
 class Hosts:
@@ -55,21 +73,42 @@ class Hosts:
         self._names.pop(index, None)
         self._write()
 
-    def wrap(self, index, name, shm, command):
+    def publish(self, index, name):
+        self._names[index] = name
+        self._write()
+
+    def _script(self, index, shm, setup):
+        mounts = {"/dev/shm": shm, "/etc/hosts": self._hosts, "/etc/nsswitch.conf": self._resolver}
+        binds = [f"mount --bind {shlex.quote(str(source))} {target}" for target, source in mounts.items()]
+        return " && ".join([f"hostname {self._names[index]}", *binds, setup])
+
+    def _network(self, index):
+        return self._holders[self._machines[index] + 1] if self._holders else None
+
+    def wrap(self, index, shm, setup, command):
         """The command as process 1 of a pod. With no namespaces, it is left as it is."""
         if not has_namespaces():
             return command
-        self._names[index] = name
-        self._write()
-        script = (
-            f"hostname {name} && mount --bind {shlex.quote(shm)} /dev/shm && "
-            f"mount --bind {shlex.quote(str(self._hosts))} /etc/hosts && "
-            f'mount --bind {shlex.quote(str(self._resolver))} /etc/nsswitch.conf && exec "$@"'
-        )
-        outer = (
-            [*self._enter(self._holders[self._machines[index] + 1]), "unshare"] if self._holders else ["unshare", "-r"]
-        )
+        network = self._network(index)
+        outer = [*self._enter(network), "unshare"] if network else ["unshare", "-r"]
+        script = f'{self._script(index, shm, setup)} && exec "$@"'
         return [*outer, "--uts", "--mount", "--pid", "--kill-child", "--mount-proc", "sh", "-c", script, "sh", *command]
+
+    def enter(self, index, shm, setup):
+        """The same for a process that goes on in Python. It returns in a fork, whose parent passes the exit code on."""
+        if not has_namespaces():
+            return
+        if network := self._network(index):
+            for kind in ("user", "net"):
+                with open(f"/proc/{network.pid}/ns/{kind}") as namespace:
+                    _call_libc("setns", namespace.fileno(), 0)
+        else:
+            _become_root()
+        _call_libc("unshare", _MOUNT | _UTS | _PID)
+        if pid := os.fork():
+            os._exit(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        script = f"mount --make-rprivate / && mount -t proc proc /proc && {self._script(index, shm, setup)}"
+        subprocess.run(script, shell=True, check=True)
 
     @staticmethod
     def _enter(holder):

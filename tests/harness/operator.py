@@ -1,6 +1,7 @@
 """The training operator's part, after `pytorchjob_controller.go`, `elastic.go` and `core/job.go` of release 1.9."""
 
 import contextlib
+import functools
 import os
 import shutil
 import signal
@@ -13,6 +14,7 @@ import psutil
 
 from . import rules
 from .flyte import Result, wait_until
+from .forked import ForkedCommand
 from .hosts import Hosts, free_port, has_namespaces
 
 
@@ -22,12 +24,10 @@ class Pod:
         # It outlives the pod's containers.
         self.shm = tempfile.mkdtemp(dir="/dev/shm" if os.path.isdir("/dev/shm") else None)
 
-    def start(self, command, environment, folder, log):
-        self.started, self.code, self.restart_at = time.time(), None, None
-        with open(log, "a") as output:
-            self.process = subprocess.Popen(
-                command, env=environment, cwd=folder, stdout=output, stderr=output, start_new_session=True
-            )
+    def start(self, process):
+        self.process = process
+        self.started = time.time()
+        self.code = self.restart_at = None
 
     def tree(self):
         """The container's processes, its own first."""
@@ -52,9 +52,14 @@ class Pod:
 class Job:
     """A PyTorchJob, or the plain pod of a one-node task."""
 
-    def __init__(self, attempt, own_network=False, environment=None, prefix=(), speed=1):
-        """`speed` shortens the waits before a container restarts."""
+    def __init__(self, attempt, own_network=False, environment=None, prefix=(), speed=1, forked=False, setup="true"):
+        """`speed` shortens the waits before a container restarts. `setup` is a shell line for each container's start.
+
+        A `forked` container is a fork of this process, and not a new interpreter.
+        """
         self.attempt, self._prefix, self._extra = attempt, list(prefix), environment or {}
+        self._forked = forked
+        self._setup = setup
         custom = attempt.template.custom or {}
         self._elastic = custom.get("elasticConfig")
         self._rules, self._speed = rules.Rules(custom), speed
@@ -101,12 +106,19 @@ class Job:
 
     def _start_container(self, index):
         name, pod = f"job-worker-{index}", self.pods[index]
-        pod.start(
-            self.hosts.wrap(index, name, pod.shm, self._prefix + self.attempt.command),
-            self.attempt.environment | self._variables(name) | self._extra,
-            self.attempt.folder,
-            self._log_file(index),
-        )
+        self.hosts.publish(index, name)
+        command = self._prefix + self.attempt.command
+        environment = self.attempt.environment | self._variables(name) | self._extra
+        folder = self.attempt.folder
+        if self._forked:
+            enter_pod = functools.partial(self.hosts.enter, index, pod.shm, self._setup)
+            pod.start(ForkedCommand(command, environment, folder, self._log_file(index), enter_pod))
+            return
+        command = self.hosts.wrap(index, pod.shm, self._setup, command)
+        with open(self._log_file(index), "a") as log:
+            pod.start(
+                subprocess.Popen(command, env=environment, cwd=folder, stdout=log, stderr=log, start_new_session=True)
+            )
 
     def suspend(self):
         """Returns when all pods are gone. `start` resumes the job."""
