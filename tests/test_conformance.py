@@ -57,11 +57,11 @@ def torchrun(script):
 
 
 @pytest.mark.parametrize(
-    ("name", "method"), [*((name, "fork") for name in SCRIPTS), ("endings", "forkserver"), ("children", "forkserver")]
+    ("names", "method"), [*(([name], "fork") for name in SCRIPTS), (["children", "endings"], "forkserver")], ids=str
 )
-def test_a_script_ends_as_under_torchrun(elastic, tmp_path, monkeypatch, capfd, name, method):
+def test_a_script_ends_as_under_torchrun(elastic, tmp_path, monkeypatch, capfd, names, method):
     script = tmp_path / "script.py"
-    script.write_text(PREAMBLE + textwrap.dedent(SCRIPTS[name]))
+    script.write_text(PREAMBLE + "".join(textwrap.dedent(SCRIPTS[name]) for name in names))
     body = f"exec(Path({str(script)!r}).read_text(), {{'__name__': '__main__'}})"
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
 
@@ -85,4 +85,4 @@ def test_a_script_ends_as_under_torchrun(elastic, tmp_path, monkeypatch, capfd, 
         return succeeded, {file.name: file.read_text() for file in folder.iterdir()}, said
 
     expected = ending(under_torchrun)
-    assert ending(as_a_task) == expected and (name != "endings" or len(expected[1]) == 8)
+    assert ending(as_a_task) == expected and ("endings" not in names or len(expected[1]) == 8)

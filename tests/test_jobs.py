@@ -92,7 +92,7 @@ def test_ignore_outputs_ends_all_pods_and_a_late_replacement_changes_nothing(ela
 
 def test_a_single_pod_that_saves_and_returns_on_sigterm_has_not_succeeded(tmp_path):
     script = {"steps": STEPS, "saves_on_sigterm": True, "save_every": 100}
-    with Scenario(tmp_path, FORKED, script, [NodeFault(3, "preempt", 0)]) as job:
+    with Scenario(tmp_path, FORKED, script, [NodeFault(3, "preempt", 0)], forked=True) as job:
         assert job.start().play().retryable
         assert (job.exits, job.attempt.result_files) == ([(0, 143)], [])
         assert [each["step"] for each in job.events("saved")] == [3]

@@ -43,7 +43,7 @@ def test_a_newcomer_that_fails_or_exits_0_before_it_has_joined_leaves_the_job_al
     on_import = 'exec(Path(HERE, "on-import").read_text() if os.environ["_F_WN"].endswith("1") else "")'
     config = 'nnodes="1:2", start_method="fork", rdzv_configs={"last_call_timeout": 0.1}'
     handler = "signal.signal(signal.SIGTERM, lambda *_: {}(0)); Path(HERE, 'importing').touch(); signal.pause()"
-    with Job(attempt(define, tmp_path, config, on_import)).start(0) as job:
+    with Job(attempt(define, tmp_path, config, on_import), forked=True).start(0) as job:
         wait_until((tmp_path / "training").exists, "worker 0")
         lose_inputs = "Path(HERE, 'inputs.pb').unlink()"
         for code in ("raise ImportError", lose_inputs, handler.format("sys.exit"), handler.format("os._exit")):
