@@ -29,7 +29,7 @@ def test_under_fast_execute_a_fixed_job_saves_on_preemption_and_waits_for_each_r
     fast += ["--dest-dir", f"{tmp_path}/tmp", "--"]
     faults = [NodeFault(3, "preempt", 0, 2), NodeFault(7, "crash", 1, 2)]
     script = {"steps": STEPS, "saves_on_sigterm": True, "save_every": 5}
-    with Scenario(tmp_path, FORKED | {"nnodes": 2, "max_restarts": 2}, script, faults, prefix=fast) as job:
+    with Scenario(tmp_path, FORKED | {"nnodes": 2, "max_restarts": 2}, script, faults, prefix=fast, forked=True) as job:
         assert_trained(job, job.start().play())
         assert job.exits[0] == (0, 143)
         assert [each["step"] for each in job.events("resumed", rank=0, host="job-worker-0")] == [0, 3, 5]

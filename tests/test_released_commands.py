@@ -29,4 +29,4 @@ def test_a_command_of_0_2_0_runs(define, tmp_path, name, ranks):
     assert resolver.load_task(command[command.index("--") + 1 :]).task_config == task.task_config
     attempt = Attempt(tmp_path, task)
     attempt.template.k8s_pod.pod_spec["containers"][0]["args"] = command
-    assert operator.run(attempt).result.outputs == {"o0": ranks}
+    assert operator.run(attempt, forked=True).result.outputs == {"o0": ranks}

@@ -80,7 +80,7 @@ def test_a_task_that_was_registered_with_the_default_resolver_still_makes_one_jo
     command = attempt.template.k8s_pod.pod_spec["containers"][0]["args"]
     command[command.index(OURS) :] = [command[-5], "--", *command[-4:]]
     from_the_clusters_template = {"NCCL_ASYNC_ERROR_HANDLING": "2"}
-    assert operator.run(attempt, environment=from_the_clusters_template).result.outputs == {"o0": "2 2 2"}
+    assert operator.run(attempt, environment=from_the_clusters_template, forked=True).result.outputs == {"o0": "2 2 2"}
 
 
 def test_fast_registration_from_a_checkout_ships_the_whole_package_and_imports_no_torch():

@@ -63,7 +63,7 @@ def test_a_newcomer_that_fails_or_exits_0_before_it_has_joined_leaves_the_job_al
 @pytest.mark.skipif(not has_namespaces(), reason="needs user namespaces, for each pod's own /dev/shm")
 @pytest.mark.slow
 def test_a_container_that_keeps_crashing_ends_the_job_with_our_error_before_the_backoff_limit(define, tmp_path):
-    with Job(attempt(define, tmp_path, "nnodes=2, max_restarts=1", "os._exit(137)"), speed=100) as job:
+    with Job(attempt(define, tmp_path, "nnodes=2, max_restarts=1", "os._exit(137)"), speed=100, forked=True) as job:
         result = job.start(1).finish()
     assert result.retryable and "the container of job-worker-1 has crashed 4 times" in result.error
     assert "OOMKilled" in result.error and job.exits == [(1, 137)] * 4 + [(1, 0)]
@@ -71,8 +71,8 @@ def test_a_container_that_keeps_crashing_ends_the_job_with_our_error_before_the_
 
 @pytest.mark.slow
 def test_a_map_task_makes_the_same_job(define, tmp_path):
-    work = define(SOURCE.format(config="nnodes=2", on_import="pass")).work
-    job = operator.run(Attempt(tmp_path, map_task(work), {"number": [5, 7]}))
+    work = define(SOURCE.format(config='nnodes=2, start_method="fork"', on_import="pass")).work
+    job = operator.run(Attempt(tmp_path, map_task(work), {"number": [5, 7]}), forked=True)
     assert job.attempt.command[0] == "pyflyte-map-execute" and job.result.outputs == {"o0": 10}
 
 
