@@ -6,9 +6,25 @@ export PATH := $(BIN):$(PATH)
 # The sandbox's own registry.
 IMAGE ?= localhost:30000/torchelastic:0.3.0
 
-.PHONY: example test test-slow test-gpu gpu-wheels lint test-cluster test-image test-versions sandbox test-sandbox bench wheel
+.PHONY: install example test test-slow test-gpu gpu-wheels lint test-cluster test-image test-versions sandbox test-sandbox bench wheel
+
+# Python compiles the few modules that are used, which is quicker than pip compiling all.
+INSTALL := $(BIN)/pip install --quiet --no-compile $(TORCH) --editable
+unexport PYTHONDONTWRITEBYTECODE
 
 $(VENV)/.example: setup.py
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) '.[examples]'
+	touch $@
+
+$(VENV)/.test: setup.py
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) '.[examples,lightning,transformers,test,dev]'
+	touch $(VENV)/.example $@
+
+install: $(VENV)/.test
+
+example: setup.py
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet $(TORCH)
 	$(BIN)/pip install --quiet $(TORCH) --editable '.[examples]'
@@ -23,10 +39,10 @@ example: $(VENV)/.example
 
 # The tests mostly wait for processes, so there are more runners than a small machine has cores.
 test: $(VENV)/.test
-	$(BIN)/pytest --numprocesses 4 --dist worksteal
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 test-slow: $(VENV)/.test
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m slow
 
 # With the torch that PYTHON has, and no network. What else it lacks comes from `make gpu-wheels`.
 test-gpu:
