@@ -1,5 +1,6 @@
 """Nothing holds a node's event loop, on which its lease depends. Every test checks that; see conftest.py."""
 
+import gc
 import shutil
 import threading
 
@@ -34,6 +35,8 @@ def test_slow_work_is_done_in_other_threads(elastic, mocker, owner, name):
         threads.add(threading.current_thread().name.partition("_")[0])
         return original(*args, **kwargs)
 
+    # flytekit leaves an earlier run's temporary folder to the collector, which runs in any thread.
+    gc.collect()
     mocker.patch.object(owner, name, noting)
     assert elastic(SAVES, max_restarts=1)() == 1
     assert threads & {"elastic-copies", "elastic-processes"} and "elastic-node" not in threads
