@@ -24,16 +24,6 @@ $(VENV)/.test: setup.py
 
 install: $(VENV)/.test
 
-example: setup.py
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet $(TORCH)
-	$(BIN)/pip install --quiet $(TORCH) --editable '.[examples]'
-	touch $@
-
-$(VENV)/.test: $(VENV)/.example
-	$(BIN)/pip install --quiet $(TORCH) --editable '.[examples,lightning,transformers,test,dev]'
-	touch $@
-
 example: $(VENV)/.example
 	$(BIN)/pyflyte run examples/digits.py train
 
