@@ -87,6 +87,9 @@ def test_one_rank_trains_and_the_probe_counts_its_collectives(run, device, capfd
         dist.init_process_group("nccl" if is_gpu else "gloo")
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1, bias=False).to(device))
         model(torch.ones(2, device=device)).backward()
+        if is_gpu or torch.__version__ >= "2.8":
+            # Two of gloo's threads may else count their collectives as completed in either order.
+            wait_until(lambda: not _torch.pending_collectives(), "the first collectives to be retired", 30)
         entered, counters = _torch.collectives_entered()["0"], _torch.collective_counters()
         dist.all_reduce(gradient := model.module.weight.grad)
         assert _torch.collectives_entered()["0"] == entered + 1
