@@ -125,7 +125,8 @@ def test_state_dicts_may_be_passed_in_place_of_their_objects(node):
 def test_a_compiled_model_and_objects_in_containers(node):
     first, second = training(0), training(1)
     train(first, range(2))
-    checkpoint = node.save({"parts": [torch.compile(first["model"], backend="eager"), {"rest": (first["optimizer"], first["lr"])}]})
+    compiled = torch.compile(first["model"], backend="eager")
+    checkpoint = node.save({"parts": [compiled, {"rest": (first["optimizer"], first["lr"])}]})
     checkpoint.load({"parts": [second["model"], {"rest": (second["optimizer"], second["lr"])}]})
     assert same(train(second, range(2, 5)), train(first, range(2, 5)))
 
