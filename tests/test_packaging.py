@@ -75,6 +75,14 @@ def environment_with(home, paths):
     return home / "bin" / "python"
 
 
+def test_the_wheels_for_a_gpu_machine_have_every_dependency_but_torch():
+    wheels = re.search(r"--wheel-dir wheels \\\n(.*)", (ROOT / "Makefile").read_text())[1].split()
+    brought = {name for name, _ in needed_by(wheels, {})}
+    declared = map(Requirement, importlib.metadata.requires("flytekitplugins-torchelastic"))
+    needed = {importlib.metadata.distribution(each.name).name for each in declared if not each.marker}
+    assert needed - brought == {"torch"}
+
+
 @pytest.mark.slow
 def test_a_wheel_an_sdist_a_git_url_and_an_editable_install(tmp_path):
     source = tmp_path / "source"
