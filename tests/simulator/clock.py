@@ -62,6 +62,10 @@ class Process(asyncio.AbstractEventLoop):
         task.add_done_callback(self._tasks.pop)
         return task
 
+    @property
+    def has_tasks(self):
+        return bool(self._tasks)
+
     def get_debug(self):
         return False
 

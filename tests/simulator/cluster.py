@@ -243,6 +243,9 @@ class Cluster:
             self.timeline.after(0 if is_told else 40, pod.delete)
 
     def close(self):
-        for pod in self.everyone + (self.earlier.everyone if self.earlier else []):
-            pod.process.kill()
-        self.timeline.run(lambda: self.timeline.now)
+        """Leaves no coroutine for the garbage collector. One that waits as it unwinds is cancelled again."""
+        pods = self.everyone + (self.earlier.everyone if self.earlier else [])
+        while any(pod.process.has_tasks for pod in pods):
+            for pod in pods:
+                pod.process.kill()
+            self.timeline.run(lambda: self.timeline.now)
