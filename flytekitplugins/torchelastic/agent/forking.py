@@ -22,6 +22,7 @@ from ..core import _torch
 from ..diagnosis import gpus
 from ..worker import ending, variables
 from ..worker import main as worker
+from ..worker.warm_up import warm_up
 from . import processes
 
 _PR_SET_PDEATHSIG = 1
@@ -81,6 +82,7 @@ def _import_libraries(preload: list[str], forked: bool) -> tuple[str | None, str
                     return f"{note} Leave it out of preload, or use start_method='spawn'.", None
                 note += " The workers start with 'spawn' instead."
                 break
+    warm_up()
     # The collector would otherwise write to every object, and so copy its page into every worker.
     gc.freeze()
     gc.enable()

@@ -1,0 +1,30 @@
+"""Work that the fork server does once, so that no worker of any round repeats it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from flytekit.core.docstring import Docstring
+
+from ..checkpoint.legacy.index import Index, Save
+from ..core.protocol import FlytekitIndex, Message, Settled
+from ..core.records import Sample
+from .protocol import Assignment, Sampled
+
+
+def warm_up() -> None:
+    _compile_records()
+    # Defining a task parses its docstring, and `re` keeps the large expressions that this compiles.
+    Docstring("Any text.")
+
+
+def _compile_records() -> None:
+    """A record's JSON code is compiled at its first use, and a worker uses these before its first step."""
+    assignment = Assignment(
+        setup=b"", round_id="", is_first_round=True, rank=0, ranks=1, local_rank=0, local_ranks=1, folder=Path()
+    )
+    for message in (assignment, Settled(0, []), FlytekitIndex()):
+        Message.decode(message.encode())
+    Sampled(Sample()).encode()
+    index = Index(round="", ranks=1, saves=[Save(rank=0, slot="", root="", files=[])])
+    Index.from_json(index.to_json())
