@@ -170,9 +170,10 @@ def watching_cost(launcher: str, ranks: int) -> float:
         return (nanoseconds() - before) / 1e8
 
 
-def fault_to_step(launcher: str, nodes: int) -> float:
-    config = {"nnodes": nodes, "nproc_per_node": 4 // nodes, "max_restarts": 1}
-    fault = {"round": 0, "rank": 3, "kind": "kill", "moment": "step", "after": 3}
+def fault_to_step(launcher: str, nodes: int, kills: int = 1) -> float:
+    """The mean over one job's kills."""
+    config = {"nnodes": nodes, "nproc_per_node": 4 // nodes, "max_restarts": kills}
+    faults = [{"round": number, "rank": 3, "kind": "kill", "moment": "step", "after": 3} for number in range(kills)]
     # Without this, the stock plugin's workers mostly fail to meet again, and there would be nothing to time.
     variables = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} if launcher == "stock" else {}
     with (
@@ -180,16 +181,22 @@ def fault_to_step(launcher: str, nodes: int) -> float:
         Scenario(
             Path(folder),
             config,
-            {"steps": 6, "faults": [fault]},
+            {"steps": 3 * kills + 3, "faults": faults},
             plugin=STOCK if launcher == "stock" else OURS,
             environment=variables | code_of(launcher, folder),
         ) as job,
     ):
+
+        def next_time(what: str, after: float) -> float:
+            return wait_until(lambda: [each["time"] for each in job.events(what) if each["time"] > after], what)[0]
+
         job.start()
-        struck = wait_until(lambda: job.events("fault"), "the fault")[0]["time"]
-        resumed = wait_until(lambda: [each for each in job.events("resumed") if each["time"] > struck], "a restart")
-        steps = wait_until(lambda: [each for each in job.events("step") if each["time"] > resumed[0]["time"]], "a step")
-        return steps[0]["time"] - struck
+        struck = 0.0
+        times = []
+        for _ in faults:
+            struck = next_time("fault", struck)
+            times.append(next_time("step", next_time("resumed", struck)) - struck)
+        return statistics.mean(times)
 
 
 def should_stop_cost() -> None:
@@ -220,7 +227,13 @@ def main() -> None:
         "restart1": ("Fault to next step, s (nodes)", fault_to_step, [("ours", 1), ("stock", 1)], 1),
         "restart2": ("Fault to next step, s (nodes)", fault_to_step, [("ours", 2), ("stock", 2)], 1),
         "release-start": ("Start to exit, s (ranks)", start_to_exit, [("ours", 4), ("release", 4)], 1),
-        "release-restart": ("Fault to next step, s (nodes)", fault_to_step, [("ours", 2), ("release", 2)], 1),
+        # One restart varies by more than two releases differ.
+        "release-restart": (
+            "Fault to next step, mean of 10, s (nodes)",
+            functools.partial(fault_to_step, kills=10),
+            [("ours", 2), ("release", 2)],
+            1,
+        ),
         "watching": ("Watching, % of a core (ranks)", watching_cost, [("ours", 2), ("torchrun", 2)], 0),
         "memory": ("Memory, MiB (ranks)", memory, [("ours", 8), ("stock", 8), ("torchrun", 8)], 0),
         "memory1": ("Memory, MiB (ranks)", memory, [("ours", 1), ("stock", 1)], 0),
