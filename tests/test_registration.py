@@ -169,7 +169,8 @@ def test_an_explicit_template_wins_with_one_warning_of_what_it_costs(config, con
     template = PodTemplate(V1PodSpec(containers=[V1Container(name=name) for name in containers]))
     with pytest.warns(ConfigWarning, match=cost) as caught:
         ours = registered(Elastic(**config), pod_template=template)
-    caught = [each for each in caught if "have exited too" not in str(each.message)]
+    # The collector may add a ResourceWarning about what another test has left.
+    caught = [each for each in caught if each.category is ConfigWarning and "have exited too" not in str(each.message)]
     assert len(caught) == 1 and "Elastic.pod_template(base)" in str(caught[0].message)
     assert caught[0].filename == __file__
     assert pod_spec(ours) == pod_spec(registered(pod_template=template))
