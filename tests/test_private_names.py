@@ -170,6 +170,29 @@ def test_cpython_has():
         assert command in inspect.getsource(module)
 
 
+def test_reading_the_main_threads_frame_cannot_deadlock_with_the_collector(elastic):
+    body = """
+        import faulthandler, gc, threading
+        from flytekitplugins.torchelastic.core import _cpython
+        faulthandler.dump_traceback_later(60, exit=True)
+        def call_anew():
+            while True:
+                (lambda: time.sleep(0))()
+        threading.Thread(target=call_anew, daemon=True).start()
+        gc.set_threshold(1)
+        for count in range(300):
+            gc.disable()
+            cycle = [threading.local()]
+            cycle.append(cycle)
+            del cycle
+            time.sleep(0)
+            gc.enable()
+            _cpython.main_threads_frame()
+        return count
+        """
+    assert elastic(body)() == 299
+
+
 def test_a_read_of_the_environment_is_seen_and_a_copy_is_not():
     seen = []
     stop_watching = _cpython.watch_environment_reads(lambda name, _: seen.append(name))

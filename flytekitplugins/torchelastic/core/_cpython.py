@@ -24,7 +24,15 @@ TEST_TOOLS = ("_pytest", "unittest.mock", "mock.mock")
 
 
 def main_threads_frame() -> FrameType | None:
-    return sys._current_frames().get(threading.main_thread().ident or 0)
+    # In these versions a collection during the call can deadlock the process (CPython's gh-106883).
+    pauses_collector = (3, 11) <= sys.version_info < (3, 11, 9) and gc.isenabled()
+    if pauses_collector:
+        gc.disable()
+    try:
+        return sys._current_frames().get(threading.main_thread().ident or 0)
+    finally:
+        if pauses_collector:
+            gc.enable()
 
 
 def import_main(script: str) -> None:

@@ -3,6 +3,7 @@
 It counts its own ticks, so a process that is frozen, or a machine that is busy, raises no alarm.
 """
 
+import gc
 import os
 import sys
 import threading
@@ -14,9 +15,20 @@ CALLBACK = ("asyncio.events", "_run")
 TICK, MOST_TICKS = 0.1, 10
 
 
+def _frames():
+    """A collection during the call can deadlock Python 3.11 before 3.11.9."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _running_callback(thread):
     """The frame of `Handle._run`, and the innermost one."""
-    innermost = sys._current_frames().get(thread.ident)
+    innermost = _frames().get(thread.ident)
     frames = [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []
     callbacks = (each for each in frames if (each.f_globals.get("__name__"), each.f_code.co_name) == CALLBACK)
     return next(callbacks, None), innermost
