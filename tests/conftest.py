@@ -11,6 +11,7 @@ from hypothesis import settings
 
 from flytekitplugins.torchelastic.core.log import say_once
 from tests.harness import flyte
+from tests.harness.node import Node
 from tests.harness.s3 import serving
 from tests.harness.startup import loop_watchdog as watchdog
 
@@ -56,6 +57,11 @@ def elastic(define):
         return define(f"{header}{decorator}\ndef work({takes}) -> {returns}:\n    {prologue}\n{lines}\n").work
 
     return make
+
+
+@pytest.fixture
+def node(tmp_path):
+    return Node(tmp_path / "node")
 
 
 @pytest.fixture(scope="session")

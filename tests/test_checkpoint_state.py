@@ -10,72 +10,15 @@ import numpy
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from flytekit.core.data_persistence import FileAccessProvider
 from hypothesis import HealthCheck, given, settings, strategies
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from flytekitplugins.torchelastic import get_checkpoint
-from flytekitplugins.torchelastic.checkpoint.catalog import CONTENTS, Contents
-from flytekitplugins.torchelastic.checkpoint.copies import CheckpointCopies, memory_folder
-from flytekitplugins.torchelastic.checkpoint.loading import Checkpoint, RankStorage
-from flytekitplugins.torchelastic.checkpoint.writing import Writer, summary
-from flytekitplugins.torchelastic.core.blobs import Blobs
-from flytekitplugins.torchelastic.core.records import StoredCheckpoint
+from flytekitplugins.torchelastic.checkpoint.copies import memory_folder
+from flytekitplugins.torchelastic.checkpoint.flattening import summary
+from tests.harness.node import Node, same
 
 MIB = 2**20
-
-
-class Node:
-    def __init__(self, folder, free_memory=2**40):
-        self.folder, self.blobs = folder, Blobs(FileAccessProvider(folder, str(folder)))
-        (folder / "shm").mkdir(parents=True)
-        self.copies, self._writers, self._count = (
-            CheckpointCopies(folder / "shm", folder / "disk", lambda: free_memory),
-            {},
-            0,
-        )
-
-    def storage(self, rank=0, ranks=1):
-        return RankStorage(self.blobs, self.copies, self.folder, rank, ranks)
-
-    def save(self, *states):
-        """A dict or a folder for each rank."""
-        self._count += 1
-        name, ranks, manifests = f"round-{self._count}", len(states), []
-        for rank, state in enumerate(states):
-            writer = self._writers.setdefault((rank, ranks), Writer(self.storage(rank, ranks), rank, ranks))
-            manifests.append((writer.write_state if isinstance(state, dict) else writer.write_folder)(name, state))
-        files, uri = self.copies.files(name), self.folder / "store" / name
-        for file in files:
-            self.blobs.put(f"{uri}/{file}", str(self.copies.find(name, file)))
-        self.stored = StoredCheckpoint(name, self._count, None, str(uri), sum(files.values()), ranks, 0)
-        (uri / CONTENTS).write_text(Contents(self.stored, manifests, files).to_json())
-        self.copies.drop_spare()
-        self.copies.retire(but=[name])
-        return self.checkpoint(0, ranks)
-
-    def checkpoint(self, rank, ranks):
-        return Checkpoint(self.stored, self.storage(rank, ranks))
-
-    def held(self, tier):
-        return sum(file.stat().st_size for file in (self.folder / tier).rglob("*.*"))
-
-
-@pytest.fixture
-def node(tmp_path):
-    return Node(tmp_path / "node")
-
-
-def same(first, second):
-    if isinstance(first, torch.Tensor):
-        return first.dtype == second.dtype and torch.equal(first, second)
-    if type(first) is not type(second):
-        return False
-    if isinstance(first, dict):
-        return list(first) == list(second) and all(same(first[key], second[key]) for key in first)
-    if isinstance(first, list | tuple):
-        return len(first) == len(second) and all(map(same, first, second))
-    return first == second
 
 
 def training(seed, optimizer=torch.optim.AdamW):

@@ -209,12 +209,43 @@ def test_a_retry_waits_for_the_last_attempts_save_on_sigterm_and_recover_outlive
     assert get_checkpoint(fallback=second.checkpoints).step == 2
 
 
-def test_what_the_released_code_and_the_stock_plugin_wrote_opens(elastic, tmp_path):
-    """tests/data/README.md says how the archive was made."""
-    with tarfile.open(ROOT / "tests/data/format1.tar.gz") as archive:
+def unpack(name, folder):
+    """tests/data/README.md says how the archives were made."""
+    with tarfile.open(ROOT / f"tests/data/{name}.tar.gz") as archive:
         for member in (each for each in archive if each.isfile()):
-            (file := tmp_path / member.name).parent.mkdir(parents=True, exist_ok=True)
-            file.write_bytes(archive.extractfile(member).read().replace(b"/tmp/format1", bytes(tmp_path)))
+            content = archive.extractfile(member).read()
+            (file := folder / member.name).parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(content.replace(f"/tmp/{name}".encode(), bytes(folder)))
+
+
+@pytest.mark.parametrize("ranks", [4, 2])
+def test_format_2_opens_and_its_experts_are_not_mixed_up(saving, tmp_path, ranks):
+    pytest.importorskip("torch.distributed.fsdp._fully_shard")
+    unpack("format2", tmp_path)
+    body = """
+        from tests.harness import parallel
+        dist.init_process_group("gloo")
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+        model[1].weight = model[0].weight
+        optimizer = torch.optim.AdamW(model.parameters())
+        state = {"parts": (model, optimizer), **dict.fromkeys(["rank", "sum", "pair", "sparse"])}
+        get_checkpoint(fallback=prefix).load(state)
+        assert model(torch.ones(2)).sum() == state["sum"] and optimizer.state[model[0].weight]["step"] == 1
+        assert state["rank"] == (rank if dist.get_world_size() == 4 else 0) and optimizer.param_groups[0]["lr"] == 0.5
+        assert state["pair"] == (torch.ones(1), 2) and state["sparse"].to_dense().equal(torch.eye(2))
+        layouts = [("stages", dict(stage=2, data=-1)), ("tp", dict(data=-1, tp=2)), ("hsdp", dict(data=2, shard=-1))]
+        verdicts = []
+        for kind, sizes in [*layouts, ("experts", dict(expert=2, part=-1))]:
+            verdicts += parallel.load(get_checkpoint(tag=repr((kind, sizes)), fallback=prefix).uri, kind, **sizes)
+        return verdicts
+        """
+    work = saving(body, "list[str]", "prefix: str", nproc_per_node=ranks)
+    *others, experts = work(prefix=str(tmp_path / "raw-0/_flytecheckpoints"))
+    assert others == ["right"] * 3 and ("right" if ranks == 4 else "nothing tells which belongs here") in experts
+
+
+def test_what_the_released_code_and_the_stock_plugin_wrote_opens(elastic, tmp_path):
+    unpack("format1", tmp_path)
 
     def contents(folder):
         return {str(file.relative_to(folder)): file.read_text() for file in folder.rglob("*") if file.is_file()}

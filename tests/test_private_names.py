@@ -32,8 +32,8 @@ from flytekitplugins.torchelastic.flyte import _flytekit, _lightning, _transform
 from flytekitplugins.torchelastic.task import ElasticTask
 
 SOURCES = sorted(Path(torchelastic.__file__).parent.rglob("*.py"))
-# The first two are public. flytekit's exceptions are subclassed by setting the last.
-ALLOWED = {"_exit", "_replace", "_ERROR_CODE"}
+# The first three are public. flytekit's exceptions are subclassed by setting the last.
+ALLOWED = {"_exit", "_make", "_replace", "_ERROR_CODE"}
 PRIVATE = re.compile(r"_[A-Za-z]\w*")
 
 
@@ -152,6 +152,31 @@ def test_the_names_of_distributed_checkpoint():
     from torch.distributed.checkpoint import FileSystemWriter, filesystem
 
     assert filesystem._StorageInfo("file", 1, 2).length == 2 and callable(FileSystemWriter("").fs.create_stream)
+
+
+def test_the_names_of_a_modules_state():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    layer = torch.nn.Linear(1, 1)
+    layer._register_load_state_dict_pre_hook(print)
+    layer.register_load_state_dict_post_hook(repr)
+    assert _torch.loading_functions(layer)[2:] == [print, repr]
+    assert getattr(checkpoint_wrapper(layer), _torch.CHECKPOINTED_ATTRIBUTE) is layer
+    compiled = torch.compile(layer, backend="eager")
+    assert getattr(compiled, _torch.wrapped_attribute(compiled)) is layer
+    assert _torch.EXTRA_STATE == torch.nn.modules.module._EXTRA_STATE_KEY_SUFFIX
+    _torch.rename_versions(state := layer.state_dict(), lambda prefix: f"outer.{prefix}")
+    assert list(state._metadata) == ["outer"]
+
+
+def test_a_mesh_knows_the_whole_that_it_was_cut_from(elastic):
+    body = """
+        from flytekitplugins.torchelastic.core import _torch
+        dist.init_process_group("gloo")
+        whole = dist.init_device_mesh("cpu", (1, 1), mesh_dim_names=("a", "b"))
+        return _torch.whole_mesh(whole["b"]) == _torch.whole_mesh(whole) == whole
+        """
+    assert elastic(body, "bool")()
 
 
 def test_cpython_has():

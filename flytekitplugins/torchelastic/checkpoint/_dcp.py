@@ -6,14 +6,13 @@ Its private names are used here alone. tests/test_private_names.py fails when on
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .manifest import Item
+from .manifest import Chunk, Item
 
 Spans = Mapping[tuple[str, int], tuple[str, int, int]]
 """By file and position, each item's path, offset and length."""
@@ -121,15 +120,9 @@ def plan_reads(targets: dict[str, Any], items: Mapping[str, Item]) -> list[Any]:
     return [read for read in planner.create_local_plan().items if read.type.name == "BYTE_IO" or all(read.lengths)]
 
 
-def items_read(reads: Sequence[Any], items: Mapping[str, Item]) -> dict[str, Item]:
-    """With only the chunks that these reads need."""
-    needed = {(read.storage_index.fqn, tuple(read.storage_index.offset or ())) for read in reads}
-    return {
-        name: dataclasses.replace(
-            items[name], chunks=[each for each in items[name].chunks if (name, tuple(each.offsets)) in needed]
-        )
-        for name in {name for name, _ in needed}
-    }
+def chunks_read(reads: Sequence[Any], item: Item) -> list[Chunk]:
+    needed = {tuple(read.storage_index.offset or ()) for read in reads}
+    return [each for each in item.chunks if tuple(each.offsets) in needed]
 
 
 def read_items(reads: list[Any], targets: dict[str, Any], items: Mapping[str, Item], spans: Spans) -> None:

@@ -14,15 +14,15 @@ from ..core.records import Record, StoredCheckpoint
 from ..errors import RetryableError
 from . import attempts
 
-FORMAT = 2
+FORMAT = 3
 CONTENTS = "checkpoint.json"
 
 
-def check_format(found: int, uri: str) -> None:
-    if found > FORMAT:
+def check_format(found: int, uri: str, newest: int = FORMAT) -> None:
+    if found > newest:
         raise ValueError(
             f"The checkpoint at {uri} has format {found}, and this version of flytekitplugins-torchelastic reads up "
-            f"to {FORMAT}. Upgrade it."
+            f"to {newest}. Upgrade it."
         )
 
 

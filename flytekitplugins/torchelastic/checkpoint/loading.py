@@ -1,46 +1,27 @@
-"""`Checkpoint`: a stored one, read from the node's own copy where that has it."""
+"""`Checkpoint`: a stored one, as the user has it."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import functools
 import os
-import shutil
 import tempfile
 import time
-import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 
 from ..core import text
-from ..core.blobs import Blobs
 from ..core.log import log
 from ..core.once import is_first, mark_of, once
 from ..core.records import StoredCheckpoint
 from . import _dcp
-from .catalog import CONTENTS, Contents
 from .copies import CheckpointCopies
-from .manifest import Manifest, merge, read_trailer
-from .restoring import Mismatch, Restorer
-
-_STREAMS = 4
-
-
-@dataclass
-class RankStorage:
-    """Where a checkpoint is read: in a rank, or else in a process that is on its own."""
-
-    blobs: Blobs
-    copies: CheckpointCopies | None = None
-    shared: Path | None = None
-    """A folder that the node's ranks share for the round."""
-    rank: int = 0
-    ranks: int = 0
-    reads: collections.Counter[str] = field(default_factory=collections.Counter)
+from .fresh import FreshState
+from .manifest import Manifest, merge
+from .reading import RankStorage, Reader
+from .restoring import Restorer
+from .saved import Mismatch, MissingKey, Sources
+from .targets import spans_of
 
 
 class Checkpoint:
@@ -70,26 +51,45 @@ class Checkpoint:
                 'For example: checkpoint.load({"model": model})'
             )
         with self._reading("Loaded") as reader:
-            restorer = self._restorer(reader, state)
-            items = _dcp.items_read(restorer.reads, restorer.manifest.items)
-            paths = reader.fetch(chunk.file for item in items.values() for chunk in item.chunks)
-            _dcp.read_items(restorer.reads, restorer.targets, items, _spans(paths))
-            restorer.finish()
-            self._warn([name for name in reader.differing if name in restorer.targets])
+            try:
+                restorer, sources = self._plan(reader, FreshState(state))
+                restorer.restore(reader.fetch(restorer.files()))
+            except Mismatch as error:
+                raise ValueError(self._misfit(error)) from error.__cause__
+        self._warn_of_differences(list(sources.differing), sources.is_same_layout)
+        self._warn_of_loaders(list(restorer.loaders))
 
-    def _restorer(self, reader: _Reader, state: MutableMapping[str, Any]) -> Restorer:
+    def _warn_of_loaders(self, names: list[str]) -> None:
+        ranks = max(self._storage.ranks, 1)
+        if names and ranks != self._stored.ranks:
+            self._storage.warn(
+                f"loaders {self.uri}",
+                f"{text.listing(names, 4)} says how far each of {self._stored.ranks} rank(s) had read at step "
+                f"{self._stored.step}. With {ranks}, samples are skipped or repeated until the epoch ends, unless it "
+                "deals them out anew by itself.",
+            )
+
+    def _plan(self, reader: Reader, fresh: FreshState) -> tuple[Restorer, Sources]:
+        own = reader.own_manifest()
+        is_same_layout = own is not None and not _has_other_mesh(own, fresh)
         # Mostly a rank's own manifest is enough, and a large job has hundreds of others.
-        own = reader.manifest(own_only=True) if state else Manifest()
-        if own.outlines:
+        if own and own.outlines and is_same_layout and fresh.state:
+            sources = Sources([own], is_same_layout, False, reader.digest_of)
             with contextlib.suppress(Mismatch):
-                return Restorer(own, state)
-        manifest = reader.manifest()
-        if not manifest.outlines:
+                return Restorer(fresh, sources), sources
+        sources = Sources(reader.manifests(is_same_layout), is_same_layout, True, reader.digest_of)
+        if not any(each.outlines for each in sources.manifests):
             raise ValueError(f"The checkpoint at {self.uri} is a folder. Use download() to get its files.")
-        try:
-            return Restorer(manifest, state)
-        except Mismatch as error:
-            raise ValueError(f"The checkpoint at {self.uri} does not fit this state: {error}.") from None
+        return Restorer(fresh, sources), sources
+
+    def _misfit(self, error: Mismatch) -> str:
+        message = f"The checkpoint at {self.uri} does not fit this state: {error}."
+        if isinstance(error, MissingKey) and (tag := self._stored.tag) is not None:
+            message += (
+                f" It has the tag {tag!r}, and is the newest all the same. Keep saves that a resume should not see in "
+                f"a series of their own. For example: save_checkpoint(state, step, series={tag!r})"
+            )
+        return message
 
     def download(self) -> Path:
         """A folder with all ranks' files. The ranks of a node share it, so leave it as it is.
@@ -97,17 +97,18 @@ class Checkpoint:
         Of a dict, it is a standard checkpoint of torch.distributed.checkpoint.
         """
         with self._reading("Downloaded") as reader:
-            manifest = reader.manifest()
+            is_same_layout = self._stored.ranks == self._storage.ranks
+            manifest, differing = merge(reader.manifests(is_same_layout))
             data = sorted({chunk.file for item in manifest.items.values() for chunk in item.chunks})
             files = manifest.files | dict(zip(data, data, strict=True))
 
             def fill(folder: Path) -> None:
                 reader.copy_out(files, folder)
                 if manifest.outlines:
-                    spans = _spans({name: folder / name for name in data}, relative=True)
+                    spans = spans_of({name: folder / name for name in data}, relative=True)
                     _dcp.write_metadata(folder, manifest.items, spans)
 
-            self._warn(reader.differing)
+            self._warn_of_differences(differing, is_same_layout)
             return self._shared_folder(files, fill)
 
     def _shared_folder(self, files: Mapping[str, str], fill: Callable[[Path], None]) -> Path:
@@ -126,7 +127,7 @@ class Checkpoint:
         return folder
 
     @contextlib.contextmanager
-    def _reading(self, verb: str) -> Iterator[_Reader]:
+    def _reading(self, verb: str) -> Iterator[Reader]:
         storage = self._storage
         since = time.monotonic()
         with contextlib.ExitStack() as stack:
@@ -135,7 +136,7 @@ class Checkpoint:
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
                 copies = CheckpointCopies(memory=None, disk=folder, free_memory=lambda: 0)
             stack.enter_context(copies.in_use())
-            reader = _Reader(self._stored, storage, copies)
+            reader = Reader(self._stored, storage, copies)
             yield reader
         if self._speaks(verb):
             size = text.size(self._stored.size)
@@ -152,13 +153,19 @@ class Checkpoint:
         reads[key] += 1
         return not self._storage.shared or is_first(self._storage.shared, f"{key} {reads[key]}")
 
-    def _warn(self, differing: list[str]) -> None:
-        if differing and self._stored.ranks != self._storage.ranks and self._speaks("differing"):
-            log.warning(
-                "The %d ranks that saved step %d had different values for %s. The world size has changed, so all get "
-                "rank 0's.",
-                *(self._stored.ranks, self.step, text.listing(differing, 4)),
+    def _warn_of_differences(self, names: list[str], is_same_layout: bool) -> None:
+        if names and not is_same_layout:
+            changed = "mesh" if self._stored.ranks == self._storage.ranks else "world size"
+            self._storage.warn(
+                f"differing {self.uri} {names[0]}",
+                f"The {self._stored.ranks} ranks that saved step {self._stored.step} had different values for "
+                f"{text.listing(names, 4)}. The {changed} has changed, so all get rank 0's.",
             )
+
+
+def _has_other_mesh(own: Manifest, fresh: FreshState) -> bool:
+    positions = fresh.mesh_positions() if own.meshes else []
+    return bool(positions) and not any(each.has_whole_of(saved) for each in positions for saved in own.meshes.values())
 
 
 class LegacyCheckpoint(Checkpoint):
@@ -177,88 +184,3 @@ class LegacyCheckpoint(Checkpoint):
         return self._shared_folder(
             files, lambda folder: blobs.download(list(files.values()), [str(folder / name) for name in files])
         )
-
-
-def _spans(paths: Mapping[str, Path], relative: bool = False) -> _dcp.Spans:
-    return {
-        (name, position): (name if relative else str(path.absolute()), *span)
-        for name, path in paths.items()
-        for position, span in enumerate(read_trailer(path))
-    }
-
-
-class _Reader:
-    def __init__(self, stored: StoredCheckpoint, storage: RankStorage, copies: CheckpointCopies) -> None:
-        self._stored = stored
-        self._storage = storage
-        self._copies = copies
-        self.downloaded = 0
-        self.differing: list[str] = []
-
-    def _damaged(self, name: str) -> OSError:
-        return FileNotFoundError(f"The checkpoint at {self._stored.uri} is damaged: {name} is missing or cut short.")
-
-    @functools.cached_property
-    def _contents(self) -> Contents:
-        marks = self._copies.marks(self._stored.id)
-
-        def download() -> None:
-            if (content := self._storage.blobs.read(f"{self._stored.uri}/{CONTENTS}")) is None:
-                raise self._damaged(CONTENTS)
-            (marks / CONTENTS).write_bytes(content)
-
-        once(marks, CONTENTS, download, (marks / CONTENTS).exists)
-        return Contents.from_json((marks / CONTENTS).read_bytes())
-
-    def manifest(self, own_only: bool = False) -> Manifest:
-        """This rank's own values come first if the world size is the same, and otherwise rank 0's."""
-        names = self._contents.manifests
-        own = [names[self._storage.rank]] if self._stored.ranks == self._storage.ranks else []
-        paths = self.fetch(name for name in (own if own_only else own + names) if name)
-        manifest, self.differing = merge(Manifest.from_json(path.read_bytes()) for path in paths.values())
-        return manifest
-
-    def _local(self, name: str) -> Path | None:
-        path = self._copies.find(self._stored.id, name)
-        return path if path and path.stat().st_size == self._contents.files[name] else None
-
-    def _download(self, name: str, path: Path) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            self._storage.blobs.get(f"{self._stored.uri}/{name}", str(path))
-            if path.stat().st_size == self._contents.files[name]:
-                self.downloaded += self._contents.files[name]
-                return
-        path.unlink(missing_ok=True)
-        raise self._damaged(name)
-
-    def fetch(self, names: Iterable[str]) -> dict[str, Path]:
-        """Completes the node's copy as far as these files go."""
-        checkpoint = self._stored.id
-        unique = list(dict.fromkeys(names))
-
-        def get(name: str) -> Path:
-            def download() -> None:
-                if not self._local(name):
-                    if stale := self._copies.find(checkpoint, name):
-                        stale.unlink()
-                    draft = self._copies.create(checkpoint, uuid.uuid4().hex, self._contents.files[name])
-                    self._download(name, draft)
-                    draft.rename(draft.with_name(name))
-
-            once(self._copies.marks(checkpoint), f"download {name}", download, lambda: self._local(name))
-            return self._local(name) or get(name)
-
-        with ThreadPoolExecutor(_STREAMS) as pool:
-            return dict(zip(unique, pool.map(get, unique), strict=True))
-
-    def copy_out(self, files: Mapping[str, str], folder: Path) -> None:
-        """The node's copy is overwritten by a later save, so it cannot be linked to."""
-
-        def copy(path: str, name: str) -> None:
-            if local := self._local(name):
-                shutil.copyfile(local, folder / path)
-            else:
-                self._download(name, folder / path)
-
-        with ThreadPoolExecutor(_STREAMS) as pool:
-            list(pool.map(copy, files, files.values()))

@@ -12,7 +12,8 @@ from ..core.text import redact
 from . import attempts, catalog
 from .legacy.index import sources
 from .legacy.store import first_saves
-from .loading import Checkpoint, LegacyCheckpoint, RankStorage
+from .loading import Checkpoint, LegacyCheckpoint
+from .reading import RankStorage
 
 
 def newest(checkpoints: list[Checkpoint], step: int | None, tag: str | None) -> Checkpoint | None:

@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from pathlib import Path
 
 from ..core.records import Record
@@ -19,6 +20,42 @@ class Chunk(Record):
     """Which of the file's items it is."""
     offsets: list[int]
     sizes: list[int]
+    digest: str = ""
+    """Of a shard whose mesh has only some of the ranks, since others may have another tensor of that name."""
+
+    @property
+    def box(self) -> tuple[int, ...]:
+        return (*self.offsets, *self.sizes)
+
+
+@dataclass(frozen=True)
+class MeshPosition(Record):
+    """Where a DTensor's mesh lies in the whole mesh that it was cut from."""
+
+    ranks: str
+    """A digest of its ranks."""
+    whole: dict[str, int]
+    """The size of each of the whole mesh's dimensions."""
+    coordinates: dict[str, int]
+    """Along the dimensions that it does not span."""
+
+    def agrees_with(self, other: MeshPosition) -> bool:
+        """Along a dimension whose size has changed, a coordinate means something else."""
+        shared = self.coordinates.keys() & other.coordinates.keys()
+        comparable = [name for name in shared if self.whole[name] == other.whole[name]]
+        return all(self.coordinates[name] == other.coordinates[name] for name in comparable)
+
+    def has_whole_of(self, other: MeshPosition) -> bool:
+        """New names for its dimensions change nothing, but the same names in another order do."""
+        is_reordered = self.whole.keys() == other.whole.keys() and list(self.whole) != list(other.whole)
+        return list(self.whole.values()) == list(other.whole.values()) and not is_reordered
+
+
+class Role(str, Enum):
+    OTHER = ""
+    PARAMETER = "parameter"
+    REPLICA = "replica"
+    """A parameter under a DDP of all ranks."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +71,9 @@ class Item(Record):
     size: list[int] = field(default_factory=list)
     sharding: list[int | None] = field(default_factory=list)
     """For each dimension of a DTensor's mesh, the tensor's dimension that is split over it."""
+    mesh: str = ""
+    """A DTensor's, as a key of its manifest's `meshes`."""
+    role: Role = Role.OTHER
 
 
 @dataclass(frozen=True)
@@ -43,13 +83,21 @@ class Manifest(Record):
     """For each key of the state, its containers, which flattening loses, with `...` for each item. Base64 pickles."""
     files: dict[str, str] = field(default_factory=dict)
     """Of a folder: each path in it, and the checkpoint's file that has its content."""
+    keys: dict[str, str] = field(default_factory=dict)
+    """Those of the state that are not text, as base64 pickles."""
+    meshes: dict[str, MeshPosition] = field(default_factory=dict)
+    classes: dict[str, str] = field(default_factory=dict)
+    """Of the optimizers and schedulers that are torch's."""
+    partial: list[str] = field(default_factory=list)
+    """The optimizers of which a rank has the state of only some parameters."""
 
 
 def merge(manifests: Iterable[Manifest]) -> tuple[Manifest, list[str]]:
-    """All ranks' shards, and otherwise the first value under each name. Also the names under which they differ."""
+    """The first value under each name, with all shards from its mesh. Also the names under which the ranks differ."""
     merged = Manifest()
     differing = dict[str, None]()
     chunks: dict[str, dict[tuple, Chunk]] = {}
+    digests: dict[tuple, str] = {}
     containers: set[str] = set()
     for manifest in manifests:
         for name, item in manifest.items.items():
@@ -65,7 +113,10 @@ def merge(manifests: Iterable[Manifest]) -> tuple[Manifest, list[str]]:
                 differing[name] = None
                 continue
             for chunk in item.chunks:
-                chunks.setdefault(name, {}).setdefault((*chunk.offsets, *chunk.sizes), chunk)
+                if digests.setdefault((name, chunk.box), chunk.digest) != chunk.digest:
+                    differing[name] = None
+                if item.mesh == known.mesh:
+                    chunks.setdefault(name, {}).setdefault(chunk.box, chunk)
         for key, outline in manifest.outlines.items():
             merged.outlines.setdefault(key, outline)
         for path, file in manifest.files.items():

@@ -1,243 +1,273 @@
-"""Fills a user's state from a checkpoint's items, in two steps, so that nothing changes unless all is there.
+"""Walks a user's state beside what was saved, and plans how each part is filled.
 
 The checkpoint gives the shape of the containers, since a fresh optimizer or loader does not have it yet.
 """
 
 from __future__ import annotations
 
-import collections
-import math
-import random
-from collections.abc import Callable, Mapping, MutableMapping
+import contextlib
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from ..core import text
-from . import _dcp
+from ..core import _torch, text
+from . import filling, optimizers, selecting, unwrapping
 from . import state as states
-from .manifest import Item, Manifest
-from .state import Keys, children, flat_name
+from .fresh import FreshState
+from .manifest import Item, Role
+from .models import Model
+from .saved import Mismatch, MissingKey, Saved, Sources
+from .targets import ABSENT, Target, Targets
 
-_ABSENT: Any = object()
-_ON_META = "is on the meta device, and holds no data. Call to_empty() on the model first"
 Finish = Callable[[], Any]
+"""Gives the value, once all has been read. It changes what is filled in place."""
+_SAME_STATE = {"Adam", "AdamW"}
 
 
-class Mismatch(ValueError):
-    """The state has something that the checkpoint has not."""
+@dataclass(frozen=True)
+class _Rules:
+    """For the values in one part of a state."""
+
+    is_filled: bool
+    """The user's own containers and tensors are filled in place, and each tensor must be in the checkpoint."""
+    is_models: bool = False
+    may_be_in_place: bool = True
+    like: Any = None
+    """The parameter, for an optimizer's state."""
+    is_parameter: Callable[[Item], bool] = lambda item: item.role is Role.PARAMETER
+    is_replica: bool = False
 
 
-def _is_dtensor(value: Any) -> bool:
-    return hasattr(value, "device_mesh") and hasattr(value, "placements")
-
-
-def _in_place(own: Any, value: Any) -> Any:
-    """The caller may have another name for a list or a generator, and go on with that."""
-    kind = type(own).__name__
-    if type(own) is not type(value):
-        return value
-    if isinstance(own, list):
-        own[:] = value
-    elif kind == "ndarray" and own.shape == value.shape and own.flags.writeable:
-        own[...] = value
-    elif isinstance(own, set):
-        own.clear()
-        own.update(value)
-    elif isinstance(own, collections.deque):
-        own.clear()
-        own.extend(value)
-    elif isinstance(own, random.Random):
-        own.setstate(value.getstate())
-    elif kind == "RandomState":
-        own.set_state(value.get_state())
-    elif hasattr(own, "bit_generator"):
-        own.bit_generator.state = value.bit_generator.state
-    else:
-        return value
-    return own
-
-
-def _address(tensor: Any) -> int:
-    return (tensor.to_local() if _is_dtensor(tensor) else tensor).data_ptr()
+_USERS = _Rules(is_filled=True)
+_OBJECTS = _Rules(is_filled=False)
 
 
 class Restorer:
-    def __init__(self, manifest: Manifest, state: MutableMapping[str, Any]) -> None:
-        self.manifest = manifest
-        self._state = state
-        self._mesh = None
-        self.targets: dict[str, Any] = {}
-        """By item: the tensor to read into, or None for another value, which the reading puts here."""
-        self._owners: dict[int, Any] = {}
-        """By the address of each tensor that is filled in place, the state's key that has it."""
-        self._resizable: set[int] = set()
-        # A model comes before any dict that shares its tensors.
-        keys = sorted(state or manifest.outlines, key=lambda key: not states.is_stateful(state.get(key)))
-        if missing := [repr(key) for key in keys if str(key) not in manifest.outlines]:
-            raise Mismatch(f"it has no {text.listing(missing)}, only {text.listing([*map(repr, manifest.outlines)])}")
-        outlines = {key: states.read_outline(manifest.outlines[str(key)]) for key in keys}
-        self._finishes = {key: self._plan(state.get(key, _ABSENT), outlines[key], (key,), True) for key in keys}
-        self.reads = _dcp.plan_reads(self.targets, manifest.items)
-        self._check_coverage()
+    def __init__(self, fresh: FreshState, sources: Sources) -> None:
+        self._fresh = fresh
+        self._sources = sources
+        self._targets = Targets()
+        self._seen: dict[int, tuple[Any, Saved]] = {}
+        self._trials: list[tuple[Model, str, Finish]] = []
+        self.loaders: dict[str, None] = {}
+        """The names of the values that say how far a rank has read."""
+        state = fresh.state
+        saved = {key: sources.saved(key) for key in state or _top_level_keys(sources)}
+        if missing := [repr(key) for key, each in saved.items() if not each]:
+            present = text.listing([repr(key) for key in _top_level_keys(sources)])
+            raise MissingKey(f"it has no {text.listing(missing)}, only {present}")
+        self._finishes = {key: self._plan(state.get(key, ABSENT), each, _USERS) for key, each in saved.items()}
+        self._targets.plan()
 
-    def finish(self) -> None:
+    def files(self) -> list[str]:
+        return self._targets.files()
+
+    def restore(self, paths: Mapping[str, Path]) -> None:
+        self._targets.read(paths, self._try_models)
+        state = self._fresh.state
         for key, finish in self._finishes.items():
-            if (value := finish()) is not self._state.get(key, _ABSENT):
-                self._state[key] = value
+            if (value := finish()) is not state.get(key, ABSENT):
+                state[key] = value
 
-    def _plan(self, own: Any, saved: Any, keys: Keys, is_strict: bool, like: Any = None) -> Finish:
-        """`is_strict`: the user's tensors are filled in place, and each must be in the checkpoint with its shape."""
-        import torch
+    def _try_models(self) -> None:
+        """Only its own loading code can tell whether such a model takes the names and shapes that were saved."""
+        with contextlib.ExitStack() as undo:
+            for model, name, finish in self._trials:
+                undo.enter_context(model.restored_on_error())
+                try:
+                    finish()
+                except Exception as error:
+                    raise Mismatch(f"{name} does not take what was saved: {str(error).strip().rstrip('.')}") from error
 
-        if states.is_stateful(own) or isinstance(own, torch.Generator):
-            return self._plan_object(own, saved, keys)
-        if not isinstance(saved, Mapping | list) or flat_name(keys) in self.manifest.items:
-            return self._plan_item(own, keys, is_strict, like)
-        mine = dict(children(list(own) if isinstance(own, tuple) else own))
-        wanted = dict(children(saved))
-        for key in mine:
-            if not is_strict or key in wanted:
-                continue
-            if any(torch.is_tensor(each) or states.is_stateful(each) for each in states.leaves(mine[key])):
-                # Another rank may have saved it.
-                wanted[key] = {} if isinstance(mine[key], Mapping) else ...
-        likes = like if isinstance(like, dict) else dict.fromkeys(wanted, like)
-        finishes = {
-            key: self._plan(mine.get(key, _ABSENT), each, (*keys, key), is_strict, likes.get(key))
-            for key, each in wanted.items()
-        }
+    def _plan(self, own: Any, saved: Saved, rules: _Rules) -> Finish:
+        if rules.is_filled and self._has_other_value_elsewhere(own, saved):
+            own = ABSENT
+        if rules.is_filled and states.is_object(own):
+            return self._plan_object(own, saved)
+        if rules.is_filled and states.has_tensors_or_objects(own):
+            # The lowest rank may have had a placeholder there.
+            saved = selecting.of_kind(own, saved)
+        if saved.container:
+            return self._plan_container(own, saved, rules)
+        if rules.is_filled and any(states.is_object(leaf) for _, leaf in states.leaves(own)):
+            raise Mismatch(f"its {saved.name} is one plain value, and this has objects to load")
+        return self._plan_item(own, saved, rules)
 
-        def finish() -> Any:
-            found = {key: each() for key, each in finishes.items()}
-            if not is_strict or not isinstance(own, list if isinstance(saved, list) else MutableMapping):
-                made = states.with_children(saved, found)
-                return tuple(made) if isinstance(own, tuple) else made
-            if isinstance(own, list):
-                own[:] = found.values()
-            else:
-                for key, value in found.items():
-                    if mine.get(key, _ABSENT) is not value:
-                        own[key] = value
-            return own
-
-        return finish
-
-    def _plan_object(self, own: Any, saved: Any, keys: Keys) -> Finish:
-        import torch
-
-        if saved is ... and flat_name(keys) not in self.manifest.items:
-            raise Mismatch(f"it has no {flat_name(keys)}")
-        if isinstance(own, torch.optim.Optimizer):
-            inner = self._plan_optimizer(own, saved, keys)
-        elif isinstance(own, torch.nn.Module):
-            # Older versions of torch leave such tensors out of the state.
-            if any(each.is_meta for each in own.parameters()):
-                raise Mismatch(f"{flat_name(keys)} {_ON_META}")
-            current = states.state_of(own)
-            # Those of quantisation take their shapes from the checkpoint.
-            self._resizable |= {_address(each) for each in own.buffers() if not torch.nn.parameter.is_lazy(each)}
-            # Ranks that hold different parts of a model, as a pipeline's stages do, may divide it differently now.
-            its_items = [item for item in self.manifest.items.values() if item.path[: len(keys)] == list(keys)]
-            is_whole = len(its_items) <= len(saved)
-            if is_whole and (unexpected := [key for key in saved if key not in current]):
-                raise Mismatch(f"its {flat_name(keys)} has {text.listing(unexpected, 3)}, which this model has not")
-            inner = self._plan(current, {key: saved.get(key, ...) for key in current}, keys, True)
-        else:
-            # Asking a loader for its state would start its workers.
-            is_loader = isinstance(own, torch.utils.data.DataLoader)
-            inner = self._plan(_ABSENT if is_loader else states.state_of(own), saved, keys, False)
-
-        def finish() -> Any:
-            states.set_state(own, inner())
-            return own
-
-        return finish
-
-    def _plan_optimizer(self, own: Any, saved: Any, keys: Keys) -> Finish:
-        orders = [group["params"] for group in saved["param_groups"]]
-        saved_sizes = [len(each) for each in orders]
-        own_sizes = [len(group["params"]) for group in own.param_groups]
-        if saved_sizes != own_sizes:
-            raise Mismatch(f"its {flat_name(keys)} has groups of {saved_sizes} parameters, and this has {own_sizes}")
-        # Groups that are made from sets have another order in each process.
-        names = states.parameter_names(self._state)
-        by_name = [[names.get(each) for each in group["params"]] for group in own.param_groups]
-        if list(map(collections.Counter, by_name)) == list(map(collections.Counter, orders)):
-            orders = by_name
-        parameters = states.parameters_by_key(own, {"param_groups": [{"params": each} for each in orders]})
-        current = {"state": {key: own.state.get(each, {}) for key, each in parameters.items()}}
-        inner = self._plan(current, saved, keys, False, {"state": parameters})
-
-        def finish() -> Any:
-            state = inner()
-            for group, order in zip(state["param_groups"], orders, strict=True):
-                group["params"] = order
-            return state
-
-        return finish
-
-    def _plan_item(self, own: Any, keys: Keys, is_strict: bool, like: Any) -> Finish:
-        import torch
-
-        name = flat_name(keys)
-        if (item := self.manifest.items.get(name)) is None:
-            raise Mismatch(f"it has no {name}")
-        if _is_dtensor(own):
-            self._mesh = own.device_mesh
-        is_tensor = (torch.is_tensor(own) or hasattr(own, "local_shards")) and not torch.nn.parameter.is_lazy(own)
-        if is_tensor and item.dtype and self._may_fill(own, item, keys, is_strict):
-            self.targets[name] = own
-        elif item.dtype:
-            self.targets[name] = self._allocate(item, own if is_tensor and like is None else like)
-        else:
-            self.targets[name] = None
-
-        def finish() -> Any:
-            value = self.targets[name]
-            if isinstance(value, tuple) and value and isinstance(value[0], str) and value[0] == states.SPARSE:
-                return value[1]
-            return _in_place(own, value) if is_strict else value
-
-        return finish
-
-    def _may_fill(self, own: Any, item: Item, keys: Keys, is_strict: bool) -> bool:
-        import torch
-
-        name = flat_name(keys)
-        dtype = getattr(torch, item.dtype)
-        if not torch.is_tensor(own) or hasattr(own, "local_shards"):
-            return True
-        if list(own.shape) != item.size:
-            if is_strict and own.numel() and _address(own) not in self._resizable:
-                raise Mismatch(f"its {name} has the shape {item.size}, and this has the shape {list(own.shape)}")
+    def _has_other_value_elsewhere(self, own: Any, saved: Saved) -> bool:
+        """Whether the state has this very thing under another key too, where something else was saved."""
+        if own is ABSENT or isinstance(own, str | bytes | int | float | None) or _is_compared_by_memory(own):
             return False
-        if is_strict and own.is_meta:
-            raise Mismatch(f"{name} {_ON_META}")
-        # A model's tied weights share a tensor and a value. Other tensors that are one now may have been two then.
-        owner = keys[0] if is_strict else name
-        is_own = not _address(own) or self._owners.setdefault(_address(own), owner) == owner
-        return is_own and (own.dtype == dtype or (is_strict and own.is_floating_point() and dtype.is_floating_point))
+        _, other = self._seen.setdefault(id(own), (own, saved))
+        if other is saved:
+            return False
+        ours, theirs = list(saved.items()), list(other.items())
+        is_same = saved.keys == other.keys and [each.digest for each in ours] == [each.digest for each in theirs]
+        if not any(states.is_object(leaf) for _, leaf in states.leaves(own)):
+            return not is_same or _stored_tensors(ours) != _stored_tensors(theirs)
+        if not is_same:
+            raise Mismatch(f"its {other.name} and {saved.name} differ, and here they are one object")
+        return False
 
-    def _allocate(self, item: Item, like: Any) -> Any:
-        """`like` is the parameter, for an optimizer's state."""
+    def _plan_container(self, own: Any, saved: Saved, rules: _Rules) -> Finish:
+        mine = states.children(own)
+        saved, keys = selecting.for_container(saved, mine, rules.is_filled)
+        container = saved.container
+        assert container
+        if _torch.LOADER_STATE_KEYS.intersection(keys):
+            self.loaders[saved.name] = None
+        finishes = {key: self._plan(mine.get(key, ABSENT), saved.child(key), rules) for key in keys}
+        is_mapping = isinstance(container.shell, Mapping)
+
+        def finish() -> Any:
+            values = {key: each() for key, each in finishes.items()}
+            if not rules.is_filled:
+                return container.filled_with(values)
+            if is_mapping and isinstance(own, MutableMapping):
+                return filling.fill_mapping(own, values)
+            if isinstance(own, list) and isinstance(container.shell, list):
+                own[:] = values.values()
+                return own
+            if isinstance(own, tuple) and isinstance(container.shell, list):
+                # Format 2 has a list for a tuple of objects.
+                return states.make_tuple(type(own), values.values())
+            return container.filled_with(values)
+
+        return finish
+
+    def _plan_item(self, own: Any, saved: Saved, rules: _Rules) -> Finish:
         import torch
 
-        dtype = getattr(torch, item.dtype)
-        if torch.is_tensor(like) and like.dim() and list(like.shape) == item.size:
-            return torch.empty_like(like, dtype=dtype)
-        mesh = like.device_mesh if _is_dtensor(like) else self._mesh
-        if mesh is None or mesh.ndim != len(item.sharding):
-            return torch.empty(item.size, dtype=dtype)
-        from torch.distributed import tensor
+        def is_parameter(item: Item) -> bool:
+            return not rules.is_replica and (rules.is_parameter(item) or isinstance(own, torch.nn.Parameter))
 
-        placements = [tensor.Replicate() if dim is None else tensor.Shard(dim) for dim in item.sharding]
-        return tensor.empty(item.size, dtype=dtype, device_mesh=mesh, placements=placements)
+        positions = self._fresh.positions
+        item = saved.choose(positions.of(own) or positions.of(rules.like), is_parameter)
+        target = Target(saved.name, item, own, rules.is_filled, rules.is_models)
+        self._targets.add(target, rules.like, rules.may_be_in_place)
+        return target.finish
 
-    def _check_coverage(self) -> None:
-        """torch would leave the rest of a tensor as it is."""
-        covered = dict.fromkeys(self.targets, 0)
-        for read in self.reads:
-            covered[read.dest_index.fqn] += math.prod(read.lengths)
-        for name, target in self.targets.items():
-            local = target.to_local() if _is_dtensor(target) else target
-            if local is not None and not hasattr(local, "local_shards") and covered[name] < local.numel():
-                raise Mismatch(f"it has only some shards of {name}. Every rank must save its own")
+    def _plan_object(self, own: Any, saved: Saved) -> Finish:
+        import torch
+
+        if isinstance(own, torch.Generator):
+            return self._plan_generator(own, saved)
+        is_torchs = isinstance(own, torch.nn.Module | torch.optim.Optimizer)
+        if is_torchs or isinstance(self._fresh.state_of(own), Mapping):
+            saved = selecting.of_kind({}, saved)
+        if is_torchs and not saved.container:
+            raise Mismatch(f"its {saved.name} is one plain value, and this is a {type(own).__name__}")
+        _check_class(own, saved)
+        if isinstance(own, torch.nn.Module):
+            return self._plan_model(Model(own), saved)
+        if isinstance(own, torch.optim.Optimizer) and optimizers.is_standard(saved):
+            return self._plan_optimizer(own, saved)
+        if isinstance(own, Iterable) and not isinstance(own, Mapping):
+            self.loaders[saved.name] = None
+        inner = self._plan(self._fresh.state_of(own), saved, _OBJECTS)
+
+        def finish() -> Any:
+            own.load_state_dict(inner())
+            return own
+
+        return finish
+
+    def _plan_generator(self, own: Any, saved: Saved) -> Finish:
+        item = saved.item_of(saved.versions[0])
+        if item is None or (item.dtype, item.size) != ("uint8", list(own.get_state().shape)):
+            raise Mismatch(f"its {saved.name} is not the state of a generator on {own.device.type}, as this is")
+        inner = self._plan_item(ABSENT, saved, _OBJECTS)
+        return lambda: own.set_state(inner())
+
+    def _plan_model(self, model: Model, saved: Saved) -> Finish:
+        # Older versions of torch leave such tensors out of the state.
+        if any(each.is_meta for each in model.module.parameters()):
+            raise Mismatch(f"{saved.name} {filling.ON_META}")
+        current = self._fresh.state_of(model.module)
+        own_code = model.prefixes_with_own_loading_code()
+        saved, children = selecting.for_model(saved, current, own_code)
+        is_reshaped = any(key.startswith(own_code) and _is_reshaped(current[key], children.get(key)) for key in current)
+        is_trial = children.keys() != current.keys() or is_reshaped
+        parameters = model.parameters_among(current)
+        replicas = model.replicas_among(current)
+        finishes = {}
+        for key, child in children.items():
+            own = current.get(key, ABSENT)
+            is_tensor = filling.is_tensor(own) and not key.endswith(_torch.EXTRA_STATE)
+            is_filled = is_tensor and not key.startswith(own_code)
+            rules = _Rules(is_filled, is_models=is_tensor, may_be_in_place=not is_trial, is_replica=key in replicas)
+            if key in parameters:
+                rules = replace(rules, is_parameter=lambda _: True)
+            finishes[key] = self._plan_item(own, child, rules) if is_tensor else self._plan(own, child, rules)
+        # A module's versions say how to read older names.
+        shell = saved.container.shell if is_trial and saved.container else current
+
+        def finish() -> Any:
+            model.load(states.with_children(shell, {key: each() for key, each in finishes.items()}))
+            return model.module
+
+        if is_trial:
+            self._trials.append((model, saved.name, finish))
+            return lambda: model.module
+        return finish
+
+    def _plan_optimizer(self, own: Any, saved: Saved) -> Finish:
+        pairing = optimizers.Pairing(own, saved, self._fresh.parameter_names, self._fresh.positions)
+        groups = pairing.groups()
+        by_key: dict[Any, Finish] = {}
+        for each in (each for group in groups for each in group.parameters if each.state):
+            rules = replace(_OBJECTS, like=each.parameter, is_parameter=each.is_own_piece)
+            by_key[each.key] = self._plan(getattr(own, "state", {}).get(each.parameter, ABSENT), each.state, rules)
+        other = pairing.other_state()
+        by_key |= self._plan_each(other, [key for key in other.keys if not pairing.is_parameter(key)])
+        settings = [self._plan_each(each.settings, optimizers.setting_names(each.settings)) for each in groups]
+        rest = self._plan_each(saved, [key for key in saved.keys if key not in ("state", "param_groups")])
+
+        def finish() -> Any:
+            param_groups = []
+            for own_group, group, finishes in zip(own.param_groups, groups, settings, strict=True):
+                values = _finish_each(finishes) if group.settings else own_group
+                param_groups.append(values | {"params": [each.key for each in group.parameters]})
+            optimizers.load(own, _finish_each(rest) | {"state": _finish_each(by_key), "param_groups": param_groups})
+            return own
+
+        return finish
+
+    def _plan_each(self, saved: Saved, keys: list[Any]) -> dict[Any, Finish]:
+        return {key: self._plan(ABSENT, saved.child(key), _OBJECTS) for key in keys}
+
+
+def _finish_each(finishes: Mapping[Any, Finish]) -> dict[Any, Any]:
+    return {key: finish() for key, finish in finishes.items()}
+
+
+def _top_level_keys(sources: Sources) -> list[Any]:
+    keys = {}
+    for manifest in sources.manifests:
+        for name in manifest.outlines:
+            if name not in keys:
+                keys[name] = states.decode(manifest.keys[name]) if name in manifest.keys else name
+    return list(keys.values())
+
+
+def _is_compared_by_memory(own: Any) -> bool:
+    import torch
+
+    return isinstance(own, torch.nn.Module) or (filling.is_tensor(own) and own.dim() and own.numel())
+
+
+def _stored_tensors(items: list[Item]) -> list[Any]:
+    """A digest does not tell a lone rank's tensors apart, nor shards."""
+    return [item.chunks for item in items if item.dtype]
+
+
+def _is_reshaped(own: Any, saved: Saved | None) -> bool:
+    item = saved.item_of(saved.versions[0]) if saved else None
+    return item is not None and bool(item.dtype) and filling.is_tensor(own) and list(own.shape) != item.size
+
+
+def _check_class(own: Any, saved: Saved) -> None:
+    ours = unwrapping.torch_class(own)
+    theirs = saved.manifest.classes.get(saved.name)
+    if ours and theirs and ours != theirs and {ours, theirs} != _SAME_STATE:
+        raise Mismatch(f"its {saved.name} is the state of {theirs}, and this is {ours}")

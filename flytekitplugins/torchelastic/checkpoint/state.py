@@ -1,135 +1,132 @@
-"""From the objects that people pass to plain containers of tensors and values, and back."""
+"""A state's containers: how they are walked and named, and their outline, which flattening would lose."""
 
 from __future__ import annotations
 
 import base64
 import copy
 import pickle
-from collections.abc import Iterator, Mapping
-from typing import Any
-
-from ..core import _torch
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 Keys = tuple[Any, ...]
-SPARSE = "a sparse tensor"
+PICKLED_TENSOR = "a sparse tensor"
+"""Comes first in a tuple with a tensor that torch.distributed.checkpoint cannot store, which is so pickled whole."""
+
+
+class TupleAsList(list):
+    """torch.distributed.checkpoint looks into lists, and would pickle a tuple whole."""
+
+    def __init__(self, values: Iterable[Any], kind: type) -> None:
+        super().__init__(values)
+        self.kind = kind
+
+
+class Container(NamedTuple):
+    """A node of an outline."""
+
+    shell: Any
+    """A mapping or list with the saved one's type and attributes, or the type of a tuple."""
+    children: Mapping[Any, Any]
+
+    @classmethod
+    def of(cls, node: Any) -> Container | None:
+        if isinstance(node, tuple):
+            kind, values = node
+            return cls(kind, children(values))
+        if isinstance(node, list):
+            return cls(node, children(node))
+        return cls(node, node) if isinstance(node, Mapping) else None
+
+    def filled_with(self, values: Mapping[Any, Any]) -> Any:
+        if isinstance(self.shell, type):
+            return make_tuple(self.shell, values.values())
+        return with_children(self.shell, values)
 
 
 def flat_name(keys: Keys) -> str:
     return ".".join(map(str, keys))
 
 
-def children(value: Any) -> list[tuple[Any, Any]]:
-    """Of the containers that torch.distributed.checkpoint looks into."""
-    if isinstance(value, Mapping):
-        return list(value.items())
-    return list(enumerate(value)) if isinstance(value, list) else []
-
-
-def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, Mapping | list):
-        for _, child in children(value):
-            yield from leaves(child)
-    else:
-        yield value
-
-
-def with_children(container: Any, found: Mapping[Any, Any]) -> Any:
-    """A container of the same kind, such as a Counter, and with the same attributes, such as a model's versions."""
-    if isinstance(container, list):
-        return list(found.values())
-    made = copy.copy(container) if isinstance(container, dict) else {}
-    for key, child in found.items():
-        made[key] = child
-    return made
-
-
 def is_stateful(value: Any) -> bool:
     return all(callable(getattr(type(value), name, None)) for name in ("state_dict", "load_state_dict"))
 
 
-def _has_parameters(module: Any) -> bool:
-    return next(module.parameters(), None) is not None
+def is_container(value: Any) -> bool:
+    return isinstance(value, Mapping | list | tuple) and not is_stateful(value)
 
 
-def state_of(value: Any) -> Any:
-    """Of one object. A model's names are the same with and without DDP, FSDP and `torch.compile`."""
-    import torch
-    from torch.distributed.checkpoint.state_dict import get_model_state_dict
-
-    if isinstance(value, torch.nn.Module):
-        # torch refuses a module that has no state, such as a loss.
-        return get_model_state_dict(value) if _has_parameters(value) else value.state_dict()
-    if isinstance(value, torch.Generator):
-        return value.get_state()
-    return value.state_dict() if is_stateful(value) else value
+def children(value: Any) -> dict[Any, Any]:
+    if not is_container(value):
+        return {}
+    return dict(value.items() if isinstance(value, Mapping) else enumerate(value))
 
 
-def set_state(value: Any, state: Any) -> None:
-    import torch
-    from torch.distributed.checkpoint.state_dict import set_model_state_dict
-
-    if isinstance(value, torch.nn.Module) and state and _has_parameters(value):
-        set_model_state_dict(value, state)
-    elif isinstance(value, torch.Generator):
-        value.set_state(state)
-    else:
-        value.load_state_dict(state)
+def leaves(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    if not is_container(value):
+        yield keys, value
+    for key, child in children(value).items():
+        yield from leaves(child, (*keys, key))
 
 
-def unwrap(state: Mapping[str, Any]) -> dict[str, Any]:
+def is_object(value: Any) -> bool:
+    """Whether its state is saved, and not the value itself."""
     import torch
 
-    def plain(value: Any) -> Any:
-        if isinstance(value, tuple) and any(map(is_stateful, value)):
-            value = list(value)
-        if isinstance(value, Mapping | list) and not is_stateful(value):
-            found = {key: plain(child) for key, child in children(value)}
-            return value if all(found[key] is child for key, child in children(value)) else with_children(value, found)
-        if torch.is_tensor(value) and value.layout != torch.strided:
-            # In a tuple it is pickled whole.
-            return (SPARSE, value)
-        return _named(value, state) if isinstance(value, torch.optim.Optimizer) else state_of(value)
-
-    return {str(key): plain(value) for key, value in state.items()}
+    return is_stateful(value) or isinstance(value, torch.Generator)
 
 
-def parameter_names(state: Mapping[str, Any]) -> dict[Any, str]:
+def has_tensors_or_objects(value: Any) -> bool:
     import torch
 
-    return {
-        parameter: ".".join(part for part in name.split(".") if part not in _torch.WRAPPER_ATTRIBUTES)
-        for model in leaves(state)
-        if isinstance(model, torch.nn.Module)
-        for name, parameter in model.named_parameters()
-    }
+    return any(torch.is_tensor(leaf) or is_object(leaf) for _, leaf in leaves(value))
 
 
-def _named(optimizer: Any, whole: Mapping[str, Any]) -> dict[str, Any]:
-    """By the parameters' names, as `get_state_dict` has it. That would make a fresh optimizer take a step."""
-    names = parameter_names(whole)
-    state = optimizer.state_dict()
-    keys = {key: names.get(parameter) for key, parameter in parameters_by_key(optimizer, state).items()}
-    if len(set(keys.values()) - {None}) < len(keys) or not state.get("state", {}).keys() <= keys.keys() or not keys:
-        return state
-    groups = [group | {"params": [keys[key] for key in group["params"]]} for group in state["param_groups"]]
-    return state | {"state": {keys[key]: each for key, each in state["state"].items()}, "param_groups": groups}
+def make_tuple(kind: Any, values: Iterable[Any]) -> tuple:
+    is_named = hasattr(kind, "_make")
+    return kind._make(values) if is_named else kind(list(values))
 
 
-def parameters_by_key(optimizer: Any, state: Mapping[str, Any]) -> dict[Any, Any]:
-    """They pair up by position, as in `load_state_dict`."""
-    keys = [key for group in state.get("param_groups", ()) for key in group["params"]]
-    return dict(zip(keys, (each for group in optimizer.param_groups for each in group["params"]), strict=False))
+def with_children(container: Any, values: Mapping[Any, Any]) -> Any:
+    """A container of the same kind, such as a Counter, and with the same attributes, such as a model's versions."""
+    if isinstance(container, list):
+        return list(values.values())
+    made = copy.copy(container) if isinstance(container, dict) else {}
+    made.clear()
+    for key, child in values.items():
+        made[key] = child
+    return made
 
 
-def outline(value: Any, keys: Keys, flat: Mapping[str, Any]) -> str:
-    def hollow(value: Any, keys: Keys) -> Any:
-        if flat.get(flat_name(keys), flat) is value:
-            # An optimizer's order of parameters is needed before any item is read.
-            return value if keys[-1] == "params" and isinstance(value, list) else ...
-        return with_children(value, {key: hollow(child, (*keys, key)) for key, child in children(value)})
-
-    return base64.b64encode(pickle.dumps(hollow(value, keys), 4)).decode()
+def unmarked(value: Any) -> Any:
+    is_pair = type(value) is tuple and len(value) == 2 and isinstance(value[0], str)
+    return value[1] if is_pair and value[0] == PICKLED_TENSOR else value
 
 
-def read_outline(text: str) -> Any:
+def top_level_names(state: Mapping[Any, Any]) -> dict[str, Any]:
+    """Each key by the text under which it is stored."""
+    names: dict[str, Any] = {}
+    for key in state:
+        if names.setdefault(str(key), key) != key:
+            raise ValueError(
+                f"The state's keys {names[str(key)]!r} and {key!r} would both be stored as {str(key)!r}. Rename one."
+            )
+    return names
+
+
+def outline(value: Any, keys: Keys, flat: Mapping[str, Any]) -> Any:
+    """`flat` has the items by name."""
+    if not is_container(value) or flat.get(flat_name(keys), flat) is value:
+        # An optimizer's order of parameters is needed before any item is read.
+        return value if keys[-1] == "params" and isinstance(value, list) else ...
+    hollow = {key: outline(child, (*keys, key), flat) for key, child in children(value).items()}
+    if isinstance(value, TupleAsList):
+        return value.kind, list(hollow.values())
+    return with_children(value, hollow)
+
+
+def encode(value: Any) -> str:
+    return base64.b64encode(pickle.dumps(value, 4)).decode()
+
+
+def decode(text: str) -> Any:
     return pickle.loads(base64.b64decode(text))

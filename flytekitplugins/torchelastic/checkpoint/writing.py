@@ -14,7 +14,7 @@ import mmap
 import os
 import uuid
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,54 +22,17 @@ import xxhash
 
 from ..core.once import is_first, mark_of, once
 from . import _dcp
-from . import state as states
 from .copies import LEAST_REUSED
-from .loading import RankStorage
-from .manifest import Chunk, Item, Manifest, trailer
+from .flattening import Flattened, Value
+from .manifest import Item, Manifest, trailer
+from .reading import RankStorage
+from .tensors import as_bytes, digest
 
 _SMALL = 2**16
 _LEAST_FILE = 2**25
 _FILES_A_RANK = 64
 # torch.save's archive round each item.
 _OVERHEAD = 2**12
-
-
-@dataclass
-class _Value:
-    """A whole value, or this rank's shard of one."""
-
-    write_item: Any
-    data: Any
-    """A plain tensor, or else the bytes to store."""
-    size: int
-    identity: str
-    """Equal on two ranks only if the data is."""
-
-
-def _digest(data: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(data.encode() if isinstance(data, str) else data)
-
-
-def _as_bytes(tensor: Any) -> Any:
-    import torch
-
-    return tensor.resolve_conj().resolve_neg().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
-
-
-def _tensor_digest(tensor: Any) -> str:
-    data = _as_bytes(tensor)
-    return _digest((data if data.is_cpu else summary(data).cpu()).numpy())
-
-
-def summary(data: Any) -> Any:
-    """Spares a GPU's bytes the copy to the host. Sums along both axes change with any one value, and with its place."""
-    import torch
-
-    whole_rows = 0 if data.storage_offset() % 8 else data.numel() // _SMALL * _SMALL
-    if not whole_rows:
-        return data
-    words = data[:whole_rows].view(torch.int64).view(-1, _SMALL // 16)
-    return torch.cat([words.sum(0).view(torch.uint8), words.sum(1).view(torch.uint8), data[whole_rows:]])
 
 
 def _write(stream: Any, data: Any) -> tuple[int, int]:
@@ -81,28 +44,23 @@ def _write(stream: Any, data: Any) -> tuple[int, int]:
         before, after = _dcp.frame(data.dtype, data.shape)
         stream.write(before)
         if isinstance(stream, mmap.mmap):
-            torch.frombuffer(stream, dtype=torch.uint8, count=data.nbytes, offset=stream.tell()).copy_(_as_bytes(data))
+            torch.frombuffer(stream, dtype=torch.uint8, count=data.nbytes, offset=stream.tell()).copy_(as_bytes(data))
             stream.seek(data.nbytes, os.SEEK_CUR)
         else:
-            stream.write(_as_bytes(data).cpu().numpy())
+            stream.write(as_bytes(data).cpu().numpy())
         stream.write(after)
     else:
         stream.write(data)
     return start, stream.tell() - start
 
 
-@functools.cache
-def _mesh_name(mesh: Any) -> str:
-    return _digest(str(mesh.mesh.tolist()))
-
-
-def _packs(values: list[_Value], items: Mapping[str, Item]) -> list[list[_Value]]:
+def _packs(values: list[Value], items: Mapping[str, Item]) -> list[list[Value]]:
     """Values that are loaded together, and are likely to be all equal or all different between ranks, share a file."""
     most = max(_LEAST_FILE, sum(value.size for value in values) // _FILES_A_RANK)
-    kinds = collections.defaultdict[tuple, list[list[_Value]]](lambda: [[]])
+    kinds = collections.defaultdict[tuple, list[list[Value]]](lambda: [[]])
     sizes = collections.Counter[tuple]()
     for value in values:
-        item = items[value.write_item.index.fqn]
+        item = items[value.name]
         is_large = value.size >= _SMALL and bool(item.dtype)
         kind = (item.path[0] if len(item.path) > 1 else "", tuple(item.sharding), is_large)
         if sizes[kind] + value.size > most and kinds[kind][-1]:
@@ -117,80 +75,30 @@ class Writer:
     def __init__(self, storage: RankStorage, local_rank: int, local_ranks: int) -> None:
         assert storage.copies
         self._copies = storage.copies
-        self._is_alone = storage.ranks == 1
+        self._ranks = storage.ranks
         self._turn = local_rank / local_ranks
         self._maps: dict[int, mmap.mmap] = {}
 
     def write_state(self, checkpoint: str, state: Mapping[str, Any]) -> str:
         """Returns the name of the manifest."""
-        from torch.distributed.checkpoint import DefaultSavePlanner
-
-        plain = states.unwrap(state)
-        planner = DefaultSavePlanner()
-        planner.set_up_planner(plain, None, False)
-        items: dict[str, Item] = {}
-        values = [self._value(planner, each, items) for each in planner.create_local_plan().items]
-        packs = _packs(values, items)
-        names = [_digest(" ".join(value.identity for value in pack)) + ".distcp" for pack in packs]
-        for name, pack in zip(names, packs, strict=True):
-            for position, each in enumerate(value.write_item for value in pack):
-                chunk = each.tensor_data and each.tensor_data.chunk
-                offsets = list(chunk.offsets) if chunk else []
-                sizes = list(chunk.sizes) if chunk else []
-                items[each.index.fqn].chunks.append(Chunk(name, position, offsets, sizes))
+        flattened = Flattened(state, self._ranks)
+        packs = _packs(list(flattened.values.values()), flattened.manifest.items)
+        files = {digest(" ".join(value.identity for value in pack)) + ".distcp": pack for pack in packs}
+        for name, pack in files.items():
+            for position, value in enumerate(pack):
+                for item, chunk in value.chunks:
+                    flattened.manifest.items[item].chunks.append(replace(chunk, file=name, position=position))
         self._forget_deleted_files()
         # Each rank begins elsewhere, so it mostly writes the files that it has mapped before.
-        order = list(zip(names, packs, strict=True))
+        order = list(files.items())
         start = int(self._turn * len(packs))
         marks = self._copies.marks(checkpoint)
         for name, pack in order[start:] + order[:start]:
             if is_first(marks, name):
                 self._write_pack(checkpoint, name, pack)
-        outlines = {key: states.outline(value, (key,), planner.state_dict) for key, value in plain.items()}
-        return self._write_manifest(checkpoint, Manifest(items, outlines)) if plain else ""
+        return self._write_manifest(checkpoint, flattened.manifest) if state else ""
 
-    def _value(self, planner: Any, write_item: Any, items: dict[str, Item]) -> _Value:
-        import torch
-
-        name = write_item.index.fqn
-        tensor = write_item.tensor_data
-        data = planner.resolve_data(write_item)
-        whole = planner.state_dict[name]
-        item = Item(list(planner.mappings[name]), [])
-        if tensor is None:
-            items[name] = replace(item, digest=_digest(data.getbuffer()))
-            return _Value(write_item, data.getbuffer(), data.getbuffer().nbytes, f"{name} {items[name].digest}")
-        data = data.detach()
-        placements = getattr(whole, "placements", ())
-        if any(each.is_partial() for each in placements):
-            raise ValueError(f"save_checkpoint: {name} is a partial DTensor. Reduce it first, with full_tensor().")
-        is_plain = type(data) is torch.Tensor and not data.is_quantized and data.numel()
-        stored = data if is_plain else _dcp.serialize(data)
-        is_shard = write_item.type.name == "SHARD"
-        if is_shard:
-            digest = ""
-        elif self._is_alone:
-            digest = "alone"
-        else:
-            digest = _tensor_digest(stored) if is_plain else _digest(stored)
-        item = replace(
-            item,
-            digest=digest,
-            dtype=str(data.dtype).removeprefix("torch."),
-            size=list(tensor.size),
-            sharding=[getattr(each, "dim", None) for each in placements],
-        )
-        items.setdefault(name, item)
-        owner = digest
-        if placements:
-            # Within a mesh, the same shard is the same data.
-            owner = _mesh_name(whole.device_mesh)
-        elif is_shard:
-            owner = uuid.uuid4().hex
-        size = data.nbytes if is_plain else len(stored)
-        return _Value(write_item, stored, size, f"{name} {item.dtype} {tensor.chunk} {owner}")
-
-    def _write_pack(self, checkpoint: str, name: str, pack: list[_Value]) -> None:
+    def _write_pack(self, checkpoint: str, name: str, pack: list[Value]) -> None:
         capacity = math.ceil(sum(value.size + _OVERHEAD for value in pack) / _SMALL) * _SMALL
         path = self._copies.create(checkpoint, name, capacity, self._maps)
         with self._open(path, capacity) as stream:
@@ -241,13 +149,13 @@ class Writer:
 
     def _copy_file(self, checkpoint: str, source: Path) -> str:
         draft = self._copies.create(checkpoint, uuid.uuid4().hex, source.stat().st_size)
-        digest = xxhash.xxh3_128()
+        hashing = xxhash.xxh3_128()
         with open(source, "rb") as reader, open(draft, "r+b") as writer:
             while block := reader.read(2**20):
-                digest.update(block)
+                hashing.update(block)
                 writer.write(block)
             writer.truncate()
-        name = f"{digest.hexdigest()}.file"
+        name = f"{hashing.hexdigest()}.file"
         if is_first(self._copies.marks(checkpoint), name):
             draft.rename(draft.with_name(name))
         else:
@@ -256,7 +164,7 @@ class Writer:
 
     def _write_manifest(self, checkpoint: str, manifest: Manifest) -> str:
         content = manifest.to_json().encode()
-        name = f"{_digest(content)}.json"
+        name = f"{digest(content)}.json"
         if is_first(self._copies.marks(checkpoint), name):
             self._copies.create(checkpoint, name, len(content)).write_bytes(content)
         return name

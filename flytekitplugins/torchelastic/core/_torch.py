@@ -22,8 +22,12 @@ from .records import Pending
 
 COMPILER_MODULE = "torch._dynamo"
 CLEANER_COMMAND = "torch_shm_manager"
-WRAPPER_ATTRIBUTES = ("module", "_orig_mod", "_checkpoint_wrapped_module")
+CHECKPOINTED_ATTRIBUTE = "_checkpoint_wrapped_module"
+WRAPPER_ATTRIBUTES = ("module", "_orig_mod", CHECKPOINTED_ATTRIBUTE)
 """Where DDP, `torch.compile` and activation checkpointing keep the module that they wrap."""
+EXTRA_STATE = "_extra_state"
+LOADER_STATE_KEYS = {"_num_yielded", "_snapshot"}
+"""The state of torchdata's loader has one of them."""
 _WAITING_FILES = tuple(os.path.join("torch", "distributed", name) for name in ("distributed_c10d.py", "rendezvous.py"))
 _DDP_SETUP = ("_verify_param_shape_across_processes", "_sync_params_and_buffers")
 
@@ -115,6 +119,43 @@ def synchronize_gpus() -> None:
     for device in range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ():
         if torch._C._cuda_hasPrimaryContext(device):  # type: ignore[attr-defined]
             torch.cuda.synchronize(device)
+
+
+def wrapped_attribute(module: Any) -> str | None:
+    """Of DDP and `torch.compile`, which put it into the names of their state."""
+    import torch
+    from torch._dynamo import OptimizedModule
+
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+        return "module"
+    return "_orig_mod" if isinstance(module, OptimizedModule) else None
+
+
+def loading_functions(module: Any) -> list[Callable]:
+    """What `load_state_dict` runs for this module."""
+    hooks = [*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values()]
+    hooks = [getattr(each, "hook", each) for each in hooks]
+    methods = [type(module).load_state_dict, type(module)._load_from_state_dict]
+    return methods + [each.func if isinstance(each, functools.partial) else each for each in hooks]
+
+
+def rename_versions(state: Any, rename: Callable[[str], str]) -> None:
+    """A module's state has each submodule's version, by its path. `rename` takes prefixes."""
+    if versions := getattr(state, "_metadata", None):
+        # A wrapper comes before the module whose path it takes.
+        state._metadata = {rename(f"{path}." if path else "").rstrip("."): each for path, each in versions.items()}
+
+
+def whole_mesh(mesh: Any) -> Any:
+    """The mesh that this one was cut from, or else itself."""
+    if hasattr(mesh, "_get_root_mesh"):
+        return mesh._get_root_mesh()
+    from torch.distributed.device_mesh import _mesh_resources
+
+    meshes: Any = _mesh_resources
+    if hasattr(meshes, "get_root_mesh"):
+        return meshes.get_root_mesh(mesh)
+    return meshes.get_parent_mesh(mesh) or mesh
 
 
 def is_config(module: str) -> bool:

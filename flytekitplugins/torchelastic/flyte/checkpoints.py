@@ -7,7 +7,8 @@ import os
 from flytekit import FlyteContextManager
 
 from ..checkpoint import lookup
-from ..checkpoint.loading import Checkpoint, RankStorage
+from ..checkpoint.loading import Checkpoint
+from ..checkpoint.reading import RankStorage
 from ..core.blobs import Blobs
 from ..core.log import say_once
 from ..worker import saving

@@ -13,7 +13,8 @@ from concurrent.futures import Future
 from typing import Any
 
 from ..checkpoint.copies import CheckpointCopies
-from ..checkpoint.loading import Checkpoint, RankStorage
+from ..checkpoint.loading import Checkpoint
+from ..checkpoint.reading import RankStorage
 from ..checkpoint.writing import Writer
 from ..core import text
 from ..core.blobs import Blobs

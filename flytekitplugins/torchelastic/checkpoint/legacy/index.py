@@ -8,9 +8,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ...core.records import Record
-from ..catalog import FORMAT
 
 FOLDER = "/"
+FORMAT = 2
+"""Later formats have changed nothing here."""
 NO_RANK = -1
 _SERIES = re.compile(r"(step|epoch|iter|iteration|ckpt|checkpoint)[-_=.]?\d+(?!\d|[-_]of[-_]\d)", re.IGNORECASE)
 

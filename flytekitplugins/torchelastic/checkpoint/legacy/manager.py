@@ -10,9 +10,8 @@ from ...core import text
 from ...core.blobs import Blobs
 from ...core.log import log
 from ...core.retry import is_refusal
-from ..catalog import FORMAT
 from . import selection
-from .index import Index
+from .index import FORMAT, Index
 from .store import CheckpointStore, first_saves
 
 

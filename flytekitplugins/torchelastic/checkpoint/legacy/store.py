@@ -11,7 +11,7 @@ from ...core.blobs import Blobs
 from ..attempts import adoption_mark
 from ..catalog import check_format
 from . import format1, selection
-from .index import NO_RANK, Index, Journal, Save, slot_of
+from .index import FORMAT, NO_RANK, Index, Journal, Save, slot_of
 
 _OURS = "_elastic"
 _READERS = 16
@@ -28,7 +28,7 @@ class CheckpointStore:
         if text is None:
             return None
         fields = json.loads(text)
-        check_format(fields["format"], self._prefix)
+        check_format(fields["format"], self._prefix, FORMAT)
         return Index.from_dict(fields)
 
     def data_folder(self, round_id: str, name: str) -> str:

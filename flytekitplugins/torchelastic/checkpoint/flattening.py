@@ -1,0 +1,137 @@
+"""A rank's state as a manifest, and the values to store, each with what tells whether another rank has the same."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from . import _dcp
+from . import state as states
+from .manifest import Chunk, Item, Manifest, Role
+from .tensors import MeshPositions, as_bytes, digest
+from .unwrapping import Unwrapped
+
+_ROW = 2**16
+
+
+@dataclass
+class Value:
+    """A whole value, or this rank's shard of one."""
+
+    name: str
+    data: Any
+    """A plain tensor, or else the bytes to store."""
+    size: int
+    digest: str
+    identity: str = ""
+    """Equal on two ranks only if the data is."""
+    chunks: list[tuple[str, Chunk]] = field(default_factory=list)
+    """Which chunk of which item it is, as yet with no file. Tied weights are several."""
+
+
+def summary(data: Any) -> Any:
+    """Spares a GPU's bytes the copy to the host. Sums along both axes change with any one value, and with its place."""
+    import torch
+
+    whole_rows = 0 if data.storage_offset() % 8 else data.numel() // _ROW * _ROW
+    if not whole_rows:
+        return data
+    words = data[:whole_rows].view(torch.int64).view(-1, _ROW // 16)
+    return torch.cat([words.sum(0).view(torch.uint8), words.sum(1).view(torch.uint8), data[whole_rows:]])
+
+
+def tensor_digest(tensor: Any) -> str:
+    data = as_bytes(tensor)
+    return digest((data if data.is_cpu else summary(data).cpu()).numpy())
+
+
+def _is_plain(tensor: Any) -> bool:
+    import torch
+
+    return type(tensor) is torch.Tensor and tensor.numel() > 0
+
+
+def _view_of(tensor: Any) -> Hashable:
+    layout = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
+    return tensor.device, tensor.data_ptr(), layout
+
+
+class Flattened:
+    def __init__(self, state: Mapping[Any, Any], ranks: int) -> None:
+        from torch.distributed.checkpoint import DefaultSavePlanner
+
+        unwrapped = Unwrapped(state)
+        self._ranks = ranks
+        self._roles = unwrapped.roles
+        self._positions = MeshPositions()
+        self._planner = DefaultSavePlanner()
+        try:
+            self._planner.set_up_planner(unwrapped.plain, None, False)
+        except ValueError as error:
+            raise ValueError(
+                f"save_checkpoint: two values would be stored under one name, as keys such as 1 and '1' are ({error}). "
+                "Rename one."
+            ) from None
+        self.values: dict[Hashable, Value] = {}
+        self.manifest = Manifest(classes=unwrapped.classes, partial=unwrapped.partial)
+        for name, key in unwrapped.keys.items():
+            outline = states.outline(unwrapped.plain[name], (name,), self._planner.state_dict)
+            self.manifest.outlines[name] = states.encode(outline)
+            if name != key:
+                self.manifest.keys[name] = states.encode(key)
+        for each in self._planner.create_local_plan().items:
+            if each.tensor_data is None:
+                self._add_pickle(each)
+            else:
+                self._add_tensor(each)
+
+    def _add_pickle(self, write_item: Any) -> None:
+        name = write_item.index.fqn
+        stream: Any = self._planner.resolve_data(write_item)
+        data = stream.getbuffer()
+        value = self.values[name] = Value(name, data, data.nbytes, digest(data))
+        value.identity = f"{name} {value.digest}"
+        value.chunks.append((name, Chunk("", 0, [], [])))
+        self.manifest.items[name] = Item(list(self._planner.mappings[name]), [], value.digest)
+
+    def _add_tensor(self, write_item: Any) -> None:
+        name = write_item.index.fqn
+        whole = self._planner.state_dict[name]
+        resolved: Any = self._planner.resolve_data(write_item)
+        data = resolved.detach()
+        placements = getattr(whole, "placements", ())
+        if any(each.is_partial() for each in placements):
+            raise ValueError(f"save_checkpoint: {name} is a partial DTensor. Reduce it first, with full_tensor().")
+        item = Item(
+            list(self._planner.mappings[name]),
+            [],
+            dtype=str(data.dtype).removeprefix("torch."),
+            size=list(write_item.tensor_data.size),
+            sharding=[getattr(each, "dim", None) for each in placements],
+            role=self._roles.get(name, Role.OTHER),
+        )
+        is_shard = write_item.type.name == "SHARD"
+        is_compared = not is_shard
+        if position := self._positions.of(whole):
+            item = replace(item, mesh=digest(position.to_json()))
+            self.manifest.meshes[item.mesh] = position
+            # Within a mesh, the same shard is the same data.
+            is_compared = whole.device_mesh.size() < self._ranks
+        box = write_item.tensor_data.chunk
+        key = (_view_of(data), item.mesh, is_shard) if _is_plain(data) else (name, str(box))
+        if key not in self.values:
+            value = self.values[key] = self._tensor_value(name, data, is_compared)
+            value.identity = f"{name} {item.dtype} {box} {value.digest or item.mesh or uuid.uuid4().hex}"
+        value = self.values[key]
+        value.chunks.append((name, Chunk("", 0, list(box.offsets), list(box.sizes), value.digest if is_shard else "")))
+        self.manifest.items.setdefault(name, item if is_shard else replace(item, digest=value.digest))
+
+    def _tensor_value(self, name: str, tensor: Any, is_compared: bool) -> Value:
+        if not _is_plain(tensor):
+            data = _dcp.serialize(tensor)
+            return Value(name, data, len(data), digest(data) if is_compared else "")
+        if not is_compared:
+            return Value(name, tensor, tensor.nbytes, "")
+        return Value(name, tensor, tensor.nbytes, "alone" if self._ranks == 1 else tensor_digest(tensor))

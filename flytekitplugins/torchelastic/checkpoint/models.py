@@ -1,0 +1,130 @@
+"""A module's state, under the same names with and without DDP, `torch.compile` and activation checkpointing."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..core import _torch
+from .state import with_children
+from .tensors import storage_of
+
+_TORCHS_OWN = ("torch.nn.modules.", "torch.distributed.")
+
+
+def _without_checkpointing(name: str) -> str:
+    return name.replace(f"{_torch.CHECKPOINTED_ATTRIBUTE}.", "")
+
+
+def _submodules(model: Any) -> Iterator[tuple[str, Any]]:
+    """Each with the prefix of its names in `state_dict()`."""
+    for path, module in model.named_modules(remove_duplicate=False):
+        yield _without_checkpointing(f"{path}." if path else ""), module
+
+
+def _has_own_loading_code(module: Any) -> bool:
+    homes = (getattr(each, "__module__", None) or "" for each in _torch.loading_functions(module))
+    return not all(home.startswith(_TORCHS_OWN) for home in homes)
+
+
+def _is_ddp_of_all_ranks(module: Any) -> bool:
+    """Stages and experts may each have a DDP of their own, and are then no replicas of each other."""
+    import torch
+
+    if not isinstance(module, torch.nn.parallel.DistributedDataParallel):
+        return False
+    return module.process_group.size() == torch.distributed.get_world_size()
+
+
+class Model:
+    def __init__(self, module: Any) -> None:
+        from torch.distributed.fsdp import FullyShardedDataParallel
+
+        self.module = module
+        self._submodules = list(_submodules(module))
+        self._wrappers = [
+            (prefix, f"{prefix}{attribute}.")
+            for prefix, each in self._submodules
+            if (attribute := _torch.wrapped_attribute(each))
+        ]
+        self._is_fsdp1 = any(isinstance(each, FullyShardedDataParallel) for _, each in self._submodules)
+
+    def saved_name(self, name: str) -> str:
+        name = _without_checkpointing(name)
+        for outer, inner in reversed(self._wrappers):
+            if name.startswith(inner):
+                name = outer + name.removeprefix(inner)
+        return name
+
+    def _own_name(self, name: str) -> str:
+        for outer, inner in self._wrappers:
+            if name.startswith(outer):
+                name = inner + name.removeprefix(outer)
+        return name
+
+    def state(self) -> Any:
+        from torch.distributed.checkpoint.state_dict import get_model_state_dict
+
+        if self._is_fsdp1:
+            # Its own `state_dict` would gather all shards on each rank.
+            return get_model_state_dict(self.module)
+        state = self.module.state_dict()
+        if not self._wrappers:
+            return state
+        renamed = with_children(state, {self.saved_name(name): value for name, value in state.items()})
+        _torch.rename_versions(renamed, self.saved_name)
+        return renamed
+
+    def load(self, state: Any) -> None:
+        from torch.distributed.checkpoint.state_dict import set_model_state_dict
+
+        if self._is_fsdp1:
+            set_model_state_dict(self.module, state)
+            return
+        if self._wrappers:
+            state = with_children(state, {self._own_name(name): value for name, value in state.items()})
+            _torch.rename_versions(state, self._own_name)
+        self.module.load_state_dict(state)
+
+    @contextlib.contextmanager
+    def restored_on_error(self) -> Iterator[None]:
+        state = self.state()
+        backup = with_children(state, {name: _copy(value) for name, value in state.items()})
+        try:
+            yield
+        except Exception:
+            self.load(backup)
+            raise
+
+    def prefixes_with_own_loading_code(self) -> tuple[str, ...]:
+        """Such code may take other names and shapes than `state_dict()` has now."""
+        return tuple(self.saved_name(prefix) for prefix, each in self._submodules if _has_own_loading_code(each))
+
+    def parameters_among(self, state: Mapping[str, Any]) -> set[str]:
+        """A hook may have made them anew, so they are the tensors that are nothing else."""
+        import torch
+
+        buffers = {storage_of(each) for each in self.module.buffers()}
+        tensors = {name: each for name, each in state.items() if torch.is_tensor(each)}
+        return {
+            name
+            for name, each in tensors.items()
+            if storage_of(each) not in buffers and not name.endswith(_torch.EXTRA_STATE)
+        }
+
+    def replicas_among(self, state: Mapping[str, Any]) -> set[str]:
+        """What DDP keeps equal on all ranks."""
+        ddps = [(self.saved_name(prefix), each) for prefix, each in self._submodules if _is_ddp_of_all_ranks(each)]
+        prefixes = tuple(prefix for prefix, _ in ddps)
+        ignored = {prefix + name for prefix, ddp in ddps for name in ddp.parameters_to_ignore}
+        return {name for name in state if name.startswith(prefixes)} - ignored
+
+
+def _copy(value: Any) -> Any:
+    import torch
+
+    if type(value) is torch.Tensor:
+        return value.to("cpu", copy=True)
+    return copy.deepcopy(value)

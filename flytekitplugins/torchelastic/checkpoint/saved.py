@@ -1,0 +1,184 @@
+"""What the ranks have saved under one path of the state, and whose version of it a loading rank gets."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from . import state as states
+from .manifest import Chunk, Item, Manifest, MeshPosition, Role
+from .state import Container, Keys, flat_name
+
+
+class Mismatch(ValueError):
+    """The checkpoint cannot give the state what was saved."""
+
+
+class MissingKey(Mismatch):
+    pass
+
+
+class OtherRanksNeeded(Mismatch):
+    """This rank's own manifest does not settle it."""
+
+
+class Version(NamedTuple):
+    manifest: Manifest
+    node: Any
+    """Of its outline."""
+
+
+@dataclass
+class Sources:
+    manifests: list[Manifest]
+    """This rank's own comes first if the layout is the same. The others are in the order of their ranks."""
+    is_same_layout: bool
+    """Whether the world size is that of the save, and the mesh too as far as the state shows one."""
+    is_complete: bool
+    digest_of: Callable[[Chunk], str]
+    differing: dict[str, None] = field(default_factory=dict)
+    """The names under which the ranks differed, and this one has got another's value."""
+
+    def saved(self, key: Any) -> Saved:
+        decode = functools.cache(states.decode)
+        having = [each for each in self.manifests if str(key) in each.outlines]
+        return Saved(self, (key,), [Version(each, decode(each.outlines[str(key)])) for each in having])
+
+    def require_all(self) -> None:
+        if not self.is_complete:
+            raise OtherRanksNeeded
+
+
+@dataclass
+class Saved:
+    sources: Sources
+    path: Keys
+    versions: list[Version]
+    """The preferred one is first."""
+
+    def __bool__(self) -> bool:
+        return bool(self.versions)
+
+    @functools.cached_property
+    def name(self) -> str:
+        return flat_name(self.path)
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.versions[0].manifest
+
+    def where(self, condition: Callable[[Version], object]) -> Saved:
+        return replace(self, versions=[each for each in self.versions if condition(each)])
+
+    def sorted_by(self, key: Callable[[Version], Any]) -> Saved:
+        return replace(self, versions=sorted(self.versions, key=key))
+
+    def item_of(self, version: Version) -> Item | None:
+        item = version.manifest.items.get(self.name)
+        # An empty container at ("a", "b") has the name of an item at ("a.b",).
+        return item if item and len(item.path) == len(self.path) else None
+
+    def container_of(self, version: Version) -> Container | None:
+        return None if self.item_of(version) else Container.of(version.node)
+
+    @functools.cached_property
+    def _containers(self) -> list[Container | None]:
+        return list(map(self.container_of, self.versions))
+
+    @property
+    def container(self) -> Container | None:
+        return self._containers[0] if self else None
+
+    @property
+    def keys(self) -> list[Any]:
+        return list(self.container.children) if self.container else []
+
+    @property
+    def is_divided(self) -> bool:
+        """Whether the ranks had different keys here, as a pipeline's stages do."""
+        return len({frozenset(each.children) for each in self._containers if each}) > 1
+
+    def child(self, key: Any) -> Saved:
+        versions = [
+            Version(version.manifest, container.children[key])
+            for version, container in zip(self.versions, self._containers, strict=True)
+            if container and key in container.children
+        ]
+        return Saved(self.sources, (*self.path, key), versions)
+
+    def items(self) -> Iterator[Item]:
+        """All that the preferred version has here and below."""
+        if self and (item := self.item_of(self.versions[0])):
+            yield item
+        for key in self.keys:
+            yield from self.child(key).items()
+
+    def note_difference(self) -> None:
+        if not self.sources.is_same_layout:
+            self.sources.differing[self.name] = None
+
+    def choose(self, position: MeshPosition | None, is_parameter: Callable[[Item], bool]) -> Item:
+        """`position` is that of the DTensor to fill. `is_parameter`: whether no other rank's value would do."""
+        having = self.where(self.item_of)
+        items = [item for item in map(self.item_of, having.versions) if item]
+        if not items:
+            raise MissingKey(f"it has no {self.name}")
+        first = items[0]
+        if first.dtype and not first.digest:
+            return having._choose_shards(items, position)
+        differs = any((each.digest, each.size) != (first.digest, first.size) for each in items)
+        if differs and not self.sources.is_same_layout and first.role is not Role.REPLICA and is_parameter(first):
+            raise Mismatch(
+                f"the ranks that saved it had different values for {self.name} outside DDP, and at this world size or "
+                "mesh nothing tells which is this rank's. Load it as it was saved. To resize, give each stage or "
+                "expert names of its own and put the model into the state, or shard it with DTensors"
+            )
+        if differs or any(self._containers):
+            self.note_difference()
+        return first
+
+    def _choose_shards(self, items: list[Item], position: MeshPosition | None) -> Item:
+        positions = [each.manifest.meshes.get(item.mesh) for each, item in zip(self.versions, items, strict=True)]
+        placed = list(zip(positions, items, strict=True))
+        chosen = []
+        if self.sources.is_same_layout:
+            chosen = [item for each, item in placed if each and each == (position or positions[0])]
+        if not chosen and position and any(positions):
+            self.sources.require_all()
+            chosen = [item for each, item in placed if each and each.agrees_with(position)]
+        chosen = chosen or items
+        chunks, ambiguous = self._chunks_of(chosen)
+        if self.sources.is_same_layout and not items[0].mesh:
+            # Format 2 knows no meshes. This rank's own shards are right, and may be all that it needs.
+            own = {chunk.box for chunk in items[0].chunks}
+            chunks = [chunk for chunk in chunks if chunk.box in own or chunk.box not in ambiguous]
+        elif ambiguous or any(each.size != chosen[0].size for each in chosen):
+            raise Mismatch(
+                f"several meshes had different tensors named {self.name}, {_places(positions)}, and nothing tells "
+                f"which belongs here, {_places([position])}. Keep the names and sizes of the dimensions that tell "
+                "them apart, and cut each mesh from the whole one"
+            )
+        return replace(chosen[0], chunks=chunks)
+
+    def _chunks_of(self, items: list[Item]) -> tuple[list[Chunk], set[tuple]]:
+        """One for each box, and the boxes of which the meshes have different versions."""
+        digest_of = self.sources.digest_of
+        chunks: dict[tuple, Chunk] = {}
+        seen = set()
+        ambiguous = set()
+        for item in items:
+            for chunk in item.chunks:
+                if item.mesh and (item.mesh, chunk.box) in seen:
+                    continue
+                seen.add((item.mesh, chunk.box))
+                known = chunks.setdefault(chunk.box, chunk)
+                if known.file != chunk.file and digest_of(known) != digest_of(chunk):
+                    ambiguous.add(chunk.box)
+        return list(chunks.values()), ambiguous
+
+
+def _places(positions: list[MeshPosition | None]) -> str:
+    known = next((each for each in positions if each), None)
+    return f"on a whole mesh of {known.whole}" if known else "on no known mesh"

@@ -1,0 +1,215 @@
+"""Where each item of a load is read to. Nothing of the user's is written until all else has been read and checked."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from . import _dcp, filling, overlaps
+from . import state as states
+from .manifest import Chunk, Item, read_trailer
+from .saved import Mismatch
+from .tensors import is_dtensor, local_part
+
+ABSENT: Any = object()
+
+
+@dataclass(eq=False)
+class Target:
+    name: str
+    item: Item
+    own: Any
+    """What the state has there now."""
+    is_filled: bool
+    """Whether we fill that. Otherwise the value goes to an object's own loading code."""
+    is_models: bool
+    """A model's tensor cannot be replaced by another."""
+    value: Any = None
+    """The tensor to read into. Any other value is put here by the reading."""
+    reads: list[Any] = field(default_factory=list)
+    parts: dict[states.Keys, Target] = field(default_factory=dict)
+    """The arrays, generators and their like in a list or tuple, which is stored as one value."""
+
+    @property
+    def is_in_place(self) -> bool:
+        return bool(self.item.dtype) and self.value is self.own
+
+    @property
+    def has_own_shape(self) -> bool:
+        return bool(self.item.dtype) and filling.is_tensor(self.own) and list(self.own.shape) == self.item.size
+
+    def chunks_read(self) -> list[Chunk]:
+        return _dcp.chunks_read(self.reads, self.item)
+
+    def read(self, spans: _dcp.Spans) -> None:
+        values = {self.name: self.value}
+        _dcp.read_items(self.reads, values, {self.name: replace(self.item, chunks=self.chunks_read())}, spans)
+        if not self.item.dtype:
+            self.value = states.unmarked(values[self.name])
+        if self.parts:
+            found = dict(states.leaves(self.value))
+            for keys, part in self.parts.items():
+                part.value = found.get(keys)
+
+    def _with_parts(self, value: Any, keys: states.Keys) -> Any:
+        if not states.is_container(value):
+            return self.parts[keys].finish() if keys in self.parts else value
+        values = {key: self._with_parts(each, (*keys, key)) for key, each in states.children(value).items()}
+        if isinstance(value, tuple):
+            return states.make_tuple(type(value), values.values())
+        return states.with_children(value, values)
+
+    def finish(self) -> Any:
+        if self.is_in_place or not self.is_filled or self.is_models:
+            return self.value
+        if self.item.dtype and filling.is_tensor(self.own):
+            return filling.fill_tensor(self.own, self.value, self.item)
+        return filling.fill(self.own, self._with_parts(self.value, ()) if self.parts else self.value)
+
+
+class Targets:
+    def __init__(self) -> None:
+        self._targets: list[Target] = []
+        self._mesh = None
+        self._shared: list[dict[Target, overlaps.Region]] = []
+
+    def add(self, target: Target, like: Any, may_be_in_place: bool) -> None:
+        """`like` is the parameter, for an optimizer's state."""
+        own = target.own
+        self._targets.append(target)
+        if is_dtensor(own):
+            self._mesh = own.device_mesh
+        if not target.item.dtype:
+            return
+        if target.is_filled and filling.is_tensor(own):
+            filling.check_tensor(target.name, own, target.item, target.is_models)
+        region = overlaps.region_of(own)
+        if region and region.repeats_elements:
+            if target.is_filled and target.is_models:
+                raise Mismatch(f"its {target.name} has a value for each element, and this is an expanded tensor")
+            target.own = ABSENT
+        if may_be_in_place and _may_read_in_place(target):
+            target.value = own
+        else:
+            target.value = self._allocate(target.item, own, like)
+
+    def _allocate(self, item: Item, own: Any, like: Any = None) -> Any:
+        import torch
+
+        dtype = getattr(torch, item.dtype)
+        is_tensor = filling.is_tensor(own) and not own.is_meta
+        like = own if like is None and is_tensor else like
+        if torch.is_tensor(like) and like.dim() and list(like.shape) == item.size and like.layout == torch.strided:
+            return torch.empty_like(like, dtype=dtype)
+        mesh = like.device_mesh if is_dtensor(like) else self._mesh
+        if mesh is None or mesh.ndim != len(item.sharding) or (is_tensor and not is_dtensor(own)):
+            return torch.empty(item.size, dtype=dtype, device=own.device if is_tensor else "cpu")
+        from torch.distributed import tensor
+
+        placements = [tensor.Replicate() if dim is None else tensor.Shard(dim) for dim in item.sharding]
+        return tensor.empty(item.size, dtype=dtype, device_mesh=mesh, placements=placements)
+
+    def plan(self) -> None:
+        """Once all have been added."""
+        self._find_parts()
+        self._set_shared_memory_aside()
+        for target in self._targets:
+            target.reads = _dcp.plan_reads({target.name: target.value}, {target.name: target.item})
+            _check_coverage(target)
+
+    def _find_parts(self) -> None:
+        taken = {id(each.own) for each in self._targets}
+        for target in self._targets:
+            if target.item.dtype or not target.is_filled or not isinstance(target.own, list | tuple):
+                continue
+            for keys, own in states.leaves(target.own):
+                if filling.is_fillable(own) and id(own) not in taken:
+                    taken.add(id(own))
+                    target.parts[keys] = Target(states.flat_name((target.name, *keys)), target.item, own, True, False)
+
+    def _with_parts(self) -> list[Target]:
+        return [each for target in self._targets for each in (target, *target.parts.values())]
+
+    def _set_shared_memory_aside(self) -> None:
+        """Tensors that share memory now may have had different values then, so they are compared first."""
+        regions = {}
+        for target in self._with_parts():
+            is_written = target.is_filled or target.is_models or target.is_in_place
+            may_take_it = target.has_own_shape or not filling.is_tensor(target.own)
+            if is_written and may_take_it and (region := overlaps.region_of(target.own)):
+                regions[target] = region
+        for group in overlaps.overlapping(regions):
+            first = group[0]
+            is_tied = all(regions[each] == regions[first] and each.item.chunks == first.item.chunks for each in group)
+            if is_tied and first.item.dtype:
+                continue
+            for target in group:
+                if target.is_in_place:
+                    target.value = self._allocate(target.item, target.own)
+            self._shared.append({target: regions[target] for target in group})
+
+    def files(self) -> list[str]:
+        return [chunk.file for target in self._targets for chunk in target.chunks_read()]
+
+    def read(self, paths: Mapping[str, Path], before_changes: Callable[[], None]) -> None:
+        """`before_changes` may yet refuse the load."""
+        spans = spans_of(paths)
+        aside = [each for each in self._targets if not each.is_in_place]
+        in_place = [each for each in self._targets if each.is_in_place]
+        for target in aside:
+            target.read(spans)
+        for target in self._with_parts():
+            if target.is_filled and not target.is_in_place:
+                filling.check(target.name, target.own, target.value, target.is_models)
+        for regions in self._shared:
+            _part_what_differs(regions)
+        before_changes()
+        for target in in_place:
+            target.read(spans)
+
+
+def _may_read_in_place(target: Target) -> bool:
+    own = target.own
+    if not target.has_own_shape or own.is_meta or str(own.layout) != "torch.strided":
+        return False
+    if target.is_filled:
+        return filling.may_cast(target.item, own)
+    # Loading code may read or clear what it has, so it gets a copy, unless that would take a GPU's memory or a mesh.
+    return str(own.dtype) == f"torch.{target.item.dtype}" and (not own.is_cpu or hasattr(own, "local_shards"))
+
+
+def _check_coverage(target: Target) -> None:
+    """torch would leave the rest of a tensor as it is, or take overlapping shards of two tensors for one."""
+    if not target.item.dtype or hasattr(target.value, "local_shards"):
+        return
+    covered = sum(math.prod(each.lengths) for each in target.reads)
+    if covered < local_part(target.value).numel():
+        raise Mismatch(f"it has only some shards of {target.name}. Every rank must save its own")
+    if covered > local_part(target.value).numel():
+        raise Mismatch(f"meshes of several shapes had a tensor named {target.name}, and none is known to be this one")
+
+
+def _part_what_differs(regions: dict[Target, overlaps.Region]) -> None:
+    """One whose value differs from a model's or a larger one's in the same memory is replaced in its container."""
+    rehearsal = overlaps.Rehearsal(list(regions.values()))
+    filled: list[Target] = []
+    for target in sorted(regions, key=lambda each: (not each.is_models, -regions[each].size)):
+        if not (target.has_own_shape or filling.takes_array(target.own, target.value)):
+            continue
+        if rehearsal.fill(regions[target], target.own, target.value):
+            filled.append(target)
+        elif target.is_models:
+            raise Mismatch(f"its {filled[0].name} and {target.name} differ, and here they are tied")
+        else:
+            target.own = ABSENT
+
+
+def spans_of(paths: Mapping[str, Path], relative: bool = False) -> _dcp.Spans:
+    return {
+        (name, position): (name if relative else str(path.absolute()), *span)
+        for name, path in paths.items()
+        for position, span in enumerate(read_trailer(path))
+    }
