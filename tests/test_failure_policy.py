@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
+from hypothesis import given, strategies
 
 from flytekitplugins.torchelastic.controller import failure_policy
 from flytekitplugins.torchelastic.core import text
@@ -111,3 +112,22 @@ def test_which_variables_are_secrets(monkeypatch, name, value, is_hidden):
 )
 def test_secrets_in_urls_and_headers_are_hidden_and_the_rest_stays(form):
     assert text.redact(form.format(SECRET)) == form.format("[secret]")
+
+
+@given(strategies.text("aZ19/+=?#@:%&;[]'\"\\é ", min_size=1, max_size=40))
+def test_a_password_in_a_url_is_hidden_whatever_it_has_unescaped(rest):
+    password = f"x{rest.replace('@', '') if ' ' in rest else rest}".replace("://", "")
+    assert text.redact(f"cannot open s3://AKIA:{password}@bucket/key") == "cannot open s3://AKIA:[secret]@bucket/key"
+
+
+def test_the_piece_of_a_password_that_a_library_quotes_is_hidden_too():
+    message = "s3://me:12345/wJalrXU/K7MDENG@bucket: the port 'wJalrXU' is no number"
+    assert text.redact(message) == "s3://me:[secret]@bucket: the port '[secret]' is no number"
+
+
+@pytest.mark.parametrize(
+    "message",
+    ["https://ghcr.test:5000/image@sha256:ab", "http://minio:9000 is down, ask me@x.test", "http://[::1]:80/@me"],
+)
+def test_a_port_is_no_password(message):
+    assert text.redact(message) == message

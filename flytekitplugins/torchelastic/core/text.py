@@ -17,8 +17,13 @@ _LIKELY_NAME = re.compile(
     r"(^|_)(KEY|AUTH|AUTHORIZATION|PAT|SAS|DSN|JWT|BEARER|COOKIE|WEBHOOK|SIGNATURE)(_|$)", re.IGNORECASE
 )
 _RANDOM = re.compile(r"(?=[A-Za-z0-9+/]*\d)(?=[A-Za-z0-9+/]*[A-Za-z])[A-Za-z0-9+/]{16}")
+_HOST_AND_PORT = r"(?:localhost|[^/\s:]*\.[^/\s:]*):\d{1,5}[/?#]"
+# A password may have any character unescaped, as a cloud's key has "/". One with a space must not look like a port.
+_PASSWORD = re.compile(
+    rf"(://(?!{_HOST_AND_PORT})[^/\s:\[]{{0,200}}:)((?:(?!://)\S){{1,200}}|(?!\d)(?:(?!://)[^@\n]){{1,200}})(?=@)"
+)
 _IN_TEXT = [
-    re.compile(r"(://[^/\s:@]{0,200}:)[^/\s]{1,200}(?=@)"),
+    _PASSWORD,
     re.compile(r"(https?://)[^/\s:@]{16,200}(?=@)"),
     re.compile(
         r"(?i)([?&;][\w.-]{0,40}(?:signature|token|credential|secret|password|(?:api|access|account)[-_]?key(?:id)?)=)[^&;\s'\"]+"
@@ -47,6 +52,9 @@ def redact(text: str, requested: Iterable[str] = ()) -> str:
     secrets = {*requested, *(value.strip() for name, value in os.environ.items() if is_secret(name, value))}
     # A secret of several lines may be indented, or shown as a repr.
     parts = {part.strip() for secret in secrets for part in secret.splitlines()}
+    for _, password in _PASSWORD.findall(text):
+        # A library that has cut the URL at such a character quotes a piece of it, as a port or a bucket.
+        parts.update(re.split(r"[/?#@:\s]", password))
     for part in sorted(parts, key=len, reverse=True):
         if len(part) >= _SHORTEST_SECRET:
             text = text.replace(part, HIDDEN)
