@@ -1,5 +1,6 @@
 """What training code expects of an ordinary Python process."""
 
+import re
 import sys
 from pathlib import Path
 from unittest import mock
@@ -70,6 +71,8 @@ def test_late_variables_take_effect_or_are_named_and_a_decorated_task_sees_its_m
         def work() -> list[str]:
             os.environ.update(TORCH_COMPILE_DISABLE="1", TORCH_LOGS="+dynamo", MINE="1", MKL_NUM_THREADS="3")
             os.environ["MKL_NUM_THREADS"] = "4"
+            os.environ["OMP_NUM_THREADS"] = "3"
+            assert torch.get_num_threads() == 3
             graphs = []
             backend = lambda graph, _: graphs.append(graph) or graph.forward
             torch.compile(lambda x: x.sin(), backend=backend)(torch.ones(2))
@@ -82,6 +85,16 @@ def test_late_variables_take_effect_or_are_named_and_a_decorated_task_sees_its_m
     assert module.work() == ["0", "0", "True", "True"]
     (warning,) = [line for line in capfd.readouterr().err.splitlines() if "[elastic] WARNING" in line]
     assert "MKL_NUM_THREADS was read" in warning and "@task(environment=...)" in warning
+
+
+def test_a_variable_that_an_import_has_only_looked_at_gets_no_warning(elastic, capfd):
+    body = """
+        from flytekitplugins.torchelastic.worker import variables
+        variables.follow(dict.fromkeys(["WANDB_MODE", "COLUMNS", "HF_HOME"], {"os"}))
+        os.environ.update(WANDB_MODE="offline", COLUMNS="7", HF_HOME="/models")
+        """
+    elastic(body, "None")()
+    assert re.findall(r"WARNING (\w+) was read", capfd.readouterr().err) == ["HF_HOME"]
 
 
 SETTINGS = {"rows": 1}

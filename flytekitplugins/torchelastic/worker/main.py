@@ -135,9 +135,7 @@ def _prepare_libraries(setup: Setup, rank: int, forked_from_task: bool) -> None:
     flyte_random.seed()
     if forked_from_task:
         _cpython.forget_parents_clean_up()
-        threads = os.environ.get("OMP_NUM_THREADS", "")
-        if threads.isdigit() and int(threads) > 0:
-            torch.set_num_threads(int(threads))
+        variables.apply_thread_count(os.environ.get("OMP_NUM_THREADS", ""))
     else:
         torch.default_generator.seed()
         if "numpy.random" in sys.modules:

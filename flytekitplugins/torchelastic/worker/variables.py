@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
@@ -17,8 +18,12 @@ from ..core.log import log
 Readers = Mapping[str, set[str]]
 """For each variable, the modules whose import has read it."""
 
-_READ_NATIVELY = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "TORCH_CPP_LOG_LEVEL")
-_READ_AGAIN = ("CUDA_VISIBLE_DEVICES", "TORCHINDUCTOR_CACHE_DIR", "PYTORCH_NVML_BASED_CUDA_CHECK", "PATH", "HOME")
+_READ_NATIVELY = ("MKL_NUM_THREADS", "TORCH_CPP_LOG_LEVEL")
+# An import looks at these, but what they are for reads them again when it is used.
+_READ_AGAIN = re.compile(
+    r"CUDA_VISIBLE_DEVICES|TORCHINDUCTOR_CACHE_DIR|PYTORCH_NVML_BASED_CUDA_CHECK|WANDB_\w+|(LOCAL_)?RANK"
+    r"|PATH|HOME|USER|USERNAME|LOGNAME|LNAME|COLUMNS|LINES"
+)
 _LOGS = ("TORCH_LOGS", "TORCH_LOGS_FORMAT", "TORCH_LOGS_OUT", "TORCH_TRACE", "TORCH_DISTRIBUTED_DEBUG")
 
 
@@ -45,8 +50,15 @@ def recording(libraries: Sequence[str]) -> Iterator[Readers]:
             os.environ.pop("TORCHINDUCTOR_CACHE_DIR", None)
 
 
+def apply_thread_count(value: str) -> None:
+    import torch
+
+    if value.isdecimal() and int(value) > 0:
+        torch.set_num_threads(int(value))
+
+
 def follow(readers: Readers) -> None:
-    warned = set(_READ_AGAIN)
+    warned = set()
 
     def apply(name: str, value: str, write: Callable[[], None]) -> None:
         if os.environ.get(name) == value:
@@ -59,9 +71,12 @@ def follow(readers: Readers) -> None:
         for config, defaults in zip(configs, before, strict=True):
             for key, setting in _torch.evaluate_config(config).items() - defaults.items():
                 _torch.set_config(config, key, setting)
+        is_too_late = not configs and (modules or name in _READ_NATIVELY) and not _READ_AGAIN.fullmatch(name)
         if name in _LOGS:
             _torch.read_log_variables()
-        elif not configs and (modules or name in _READ_NATIVELY) and name not in warned:
+        elif name == "OMP_NUM_THREADS":
+            apply_thread_count(value)
+        elif is_too_late and name not in warned:
             warned.add(name)
             log.warning(
                 "%s was read when the libraries were imported, before this worker began, so setting it now may have "
