@@ -362,6 +362,8 @@ class _Step:
             used = " Starting again{} ({} of {} used).".format(pause, *failure.budget(state.history, settings))
             sequel = "" if failure_policy.is_decided(state.history, settings) else used
             self.actions.append(Log(WARNING, f"{failure.headline(round_).rstrip('.')}.{sequel}"))
+        elif not round_.succeeded:
+            self.actions.append(Log(INFO, failure.headline(round_)))
         self.actions.append(Save(state.history))
         self._enter(Phase.GATHERING)
         self._gather()

@@ -9,14 +9,15 @@ from ..core.settings import Settings
 # With the five lines that flytekit adds, an error stays within 60.
 _MOST_LINES = 54
 _MOST_EARLIER_ROUNDS = 8
+_VERBS = {Kind.PREEMPTED: "was preempted", Kind.STOPPED: "was stopped"}
 
 
 def headline(round_: Round) -> str:
     failure = round_.failure
     if failure is None:
-        return f"Round {round_.number} {'succeeded' if round_.succeeded else 'ended to let a node in'}."
+        return f"Round {round_.number} {'succeeded' if round_.succeeded else 'ended for a resize'}."
     who = "" if failure.rank is None else f"rank {failure.rank} on {failure.node} "
-    return f"Round {round_.number} failed: {who}{failure.summary}"
+    return f"Round {round_.number} {_VERBS.get(failure.kind, 'failed')}: {who}{failure.summary}"
 
 
 def budget(history: History, settings: Settings) -> tuple[int, str]:

@@ -11,7 +11,7 @@ from ..config import Elastic
 from ..controller.state import Phase, State
 from ..core import text
 from ..core.progress import Charts
-from ..core.records import History, Round
+from ..core.records import History, Kind, Round
 from ..core.settings import Settings
 from ..core.text import natural
 from ..diagnosis import failure, summary
@@ -31,6 +31,7 @@ _STYLE = """
 _COLOURS = {
     "succeeded": "#1a7f37",
     "failed": "#cf222e",
+    "stopped": "#bf8700",
     "resized": "#0969da",
     "running": "#8250df",
     "no workers": "#afb8c1",
@@ -46,7 +47,9 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def _result(round_: Round) -> str:
-    return "succeeded" if round_.succeeded else "failed" if round_.failure else "resized"
+    if round_.failure is None:
+        return "succeeded" if round_.succeeded else "resized"
+    return "stopped" if round_.failure.kind in (Kind.PREEMPTED, Kind.STOPPED) else "failed"
 
 
 def _headline(round_: Round, state: State) -> str:
@@ -83,7 +86,7 @@ def _timeline(rounds: Sequence[Round], state: State) -> str:
             shapes.append(f'<text x="{left + 6:.1f}" y="21" fill="#fff">{round_.number}</text>')
     shapes.append(f'<text y="50">0 s</text><text x="{_WIDTH}" y="50" text-anchor="end">{text.duration(total)}</text>')
     for place, (name, colour) in enumerate(_COLOURS.items()):
-        left = 210 + 115 * place
+        left = 160 + 115 * place
         shapes.append(f'<rect x="{left}" y="40" width="11" height="11" fill="{colour}"/>')
         shapes.append(f'<text x="{left + 16}" y="50">{name}</text>')
     return f'<svg viewBox="0 0 {_WIDTH} 56" role="img" aria-label="Timeline of rounds">{"".join(shapes)}</svg>'
