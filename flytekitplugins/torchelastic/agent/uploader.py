@@ -12,7 +12,7 @@ from ..core import text
 from ..core.blobs import Blobs
 from ..core.concurrency import Changes
 from ..core.log import log
-from ..core.protocol import Copied, Message, NoMoreSaves, Settled, Upload
+from ..core.protocol import Copied, Message, NoMoreSaves, Noticed, Settled, Upload
 from ..core.records import RankSave, StoredCheckpoint, save_id
 from ..core.retry import retrying
 from ..worker.protocol import SaveBegun, SaveCopied, SavesBegun
@@ -43,8 +43,14 @@ class Uploader:
         self._announced = 0
         self._returned: set[int] = set()
         self._is_closed = False
+        self._notices: dict[str, Noticed] = {}
+        """Those that have not been announced."""
 
-    def take(self, rank: int, message: SaveBegun | SaveCopied) -> None:
+    def take(self, rank: int, message: SaveBegun | SaveCopied | Noticed) -> None:
+        if isinstance(message, Noticed):
+            self._notices.setdefault(message.topic, message)
+            self._changes.notify()
+            return
         if isinstance(message, SaveCopied):
             self._saves[message.number][rank] = message.save
             self._changes.notify()
@@ -67,7 +73,7 @@ class Uploader:
         return set() if self._is_closed else self._missing() & self._returned
 
     async def changed(self) -> None:
-        await self._changes.until(lambda: not self._missing() or self._never_saving())
+        await self._changes.until(lambda: not self._missing() or self._never_saving() or self._notices)
 
     async def news(self) -> list[Message]:
         news: list[Message] = []
@@ -81,6 +87,8 @@ class Uploader:
             self._is_closed = True
             reason = f"{text.ranks(ranks)} returned without saving it. Every rank must call save_checkpoint"
             news.append(NoMoreSaves(self._announced, f"{reason}, with None if it has nothing to add", is_misuse=True))
+        news += self._notices.values()
+        self._notices = {}
         return news
 
     def _finish_copy(self, checkpoint: str) -> dict[str, int]:

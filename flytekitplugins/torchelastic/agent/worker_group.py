@@ -15,7 +15,7 @@ from ..core import text
 from ..core.concurrency import Changes, first
 from ..core.log import log
 from ..core.progress import Progress
-from ..core.protocol import Counted, IndexWanted, Message
+from ..core.protocol import Counted, IndexWanted, Message, Noticed
 from ..core.records import Activity, Failure, StackDump, Steps
 from ..diagnosis import hang
 from ..diagnosis.hints import Advisor
@@ -116,7 +116,7 @@ class Workers:
 
     def _hear(self, worker: Worker, message: Message) -> None:
         match message:
-            case SaveBegun() | SaveCopied():
+            case SaveBegun() | SaveCopied() | Noticed():
                 self._uploads.take(worker.rank, message)
             case IndexWanted():
                 self._wants_index = True
@@ -233,7 +233,8 @@ class Workers:
         await self._changes.until(lambda: all(each.calls is not None or not each.is_alive for each in callers))
         self._drain()
         calls = max((each.calls or 0 for each in callers), default=0)
-        return Counted(calls, any(each.returned_at for each in self._workers))
+        never_called = [each.rank for each in self._workers if not each.calls_should_stop]
+        return Counted(calls, any(each.returned_at for each in self._workers), never_called)
 
     async def kill(self) -> None:
         """Ends all that the round has started. The launcher waits for any that the kernel does not let go."""

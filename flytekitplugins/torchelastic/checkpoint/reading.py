@@ -17,6 +17,7 @@ from ..core.blobs import Blobs
 from ..core.log import log
 from ..core.once import once
 from ..core.records import StoredCheckpoint
+from ..core.text import redact
 from .catalog import CONTENTS, Contents
 from .copies import CheckpointCopies
 from .flattening import tensor_digest
@@ -26,7 +27,7 @@ _STREAMS = 4
 
 
 def _log_warning(topic: str, message: str) -> None:
-    log.warning("%s", message)
+    log.warning("%s", redact(message))
 
 
 @dataclass

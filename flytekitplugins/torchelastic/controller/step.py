@@ -16,6 +16,7 @@ from ..core.protocol import (
     Hello,
     IndexWanted,
     Message,
+    Noticed,
     Reported,
     RoundEnded,
     Stacks,
@@ -37,6 +38,7 @@ _STOP_MARGIN = 30.0
 _START_PATIENCE = 60.0
 _FRUITLESS_LOSSES = 3
 _PROGRESS_INTERVAL = 30.0
+_MOST_WARNINGS = 20
 _IN_ROUND = (Phase.PREPARING, Phase.RUNNING, Phase.STOPPING)
 
 
@@ -150,12 +152,21 @@ class _Step:
                 self.actions.append(OpenIndex(state.history))
             case Reported(reported) if is_busy:
                 self._note_progress(reported)
+            case Noticed(topic, warning):
+                self._warn_once(topic, warning)
             case Stacks(dumps):
                 state.stacks = state.stacks | {agent: dumps}
             case RoundEnded(report) if is_busy:
                 state.reports = state.reports | {agent: report}
                 state.members[agent] = replace(state.members[agent], status=Status(leaving=status.leaving))
         return True
+
+    def _warn_once(self, topic: str, warning: str) -> None:
+        history = self.state.history
+        if topic not in history.warnings:
+            latest = dict(list(history.warnings.items())[1 - _MOST_WARNINGS :])
+            self.state.history = replace(history, warnings=latest | {topic: warning})
+            self.actions.append(Log(WARNING, warning))
 
     def _note_progress(self, reported: progress.Progress) -> None:
         """The lowest rank that reports stands for the job."""
@@ -308,6 +319,13 @@ class _Step:
         state.counts = {}
         is_too_late = any(each.has_returned for each in counts) or any(each.returned for each in state.reports.values())
         call = 0 if is_too_late else max(each.calls for each in counts) + 1
+        never_called = [rank for each in counts for rank in each.never_called]
+        if never_called and any(each.calls for each in counts):
+            self._warn_once(
+                "never called should_stop",
+                f"{text.sentence(text.ranks(never_called))} never called should_stop(), as the others did, so a save at "
+                "this stop cannot become whole. Call it on every rank, once a step.",
+            )
         self.actions += [Send(agent, StopAt(call)) for agent in state.busy]
 
     def _resize(self) -> None:

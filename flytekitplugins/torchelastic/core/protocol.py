@@ -125,6 +125,8 @@ class Counted(Message):
 
     calls: int
     has_returned: bool = False
+    never_called: list[int] = field(default_factory=list)
+    """The node's other ranks."""
 
 
 @dataclass(frozen=True)
@@ -192,3 +194,11 @@ class Settled(Message):
     checkpoints: list[StoredCheckpoint]
     error: str = ""
     is_misuse: bool = False
+
+
+@dataclass(frozen=True)
+class Noticed(Message):
+    """Something looks wrong to a rank. The job says the first of each topic, in its log and its deck."""
+
+    topic: str
+    text: str

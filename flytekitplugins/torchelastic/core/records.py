@@ -227,6 +227,8 @@ class History(Record):
     """For display, the newest last. The catalog decides."""
     uses_flytekit_checkpoint: bool = False
     """Once a rank has, each later round fixes that checkpoint before it starts."""
+    warnings: dict[str, str] = field(default_factory=dict)
+    """The latest few, by topic."""
 
     @property
     def last_round(self) -> int:

@@ -119,6 +119,12 @@ def _checkpoints(history: History) -> str:
     return "<h3>Checkpoints</h3>" + _table(["Step", "Tag", "Size", "Stored at", "Address"], rows[::-1][:_MOST_ROWS])
 
 
+def _warnings(history: History) -> str:
+    return (
+        "<h3>Warnings</h3><ul>" + "".join(f"<li>{escaped(each)}</li>" for each in history.warnings.values()) + "</ul>"
+    )
+
+
 def _clock(moment: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(moment))
 
@@ -157,6 +163,7 @@ def render(config: Elastic, state: State, charts: Charts, now: float) -> str:
     parts = [
         f"<h2>{escaped(_title(state))}</h2><p>{escaped(position)}As of {_clock(now)}.</p>",
         f"<h3>Failure</h3><pre>{escaped(failure.message(history, state.settings))}</pre>" if has_failed else "",
+        _warnings(history) if history.warnings else "",
         *itertools.starmap(line_chart, charts.items()),
         f"<h3>Where the time went</h3>{time_bar(summary.time_spent(history, now), _WIDTH)}" if history.rounds else "",
         _rounds(state, now) if history.rounds else "",

@@ -79,6 +79,7 @@ class Publisher:
                 state.phase,
                 history.last_round,
                 history.checkpoints[-1:],
+                list(history.warnings),
                 list(state.members),
                 not state.progress,
             ]

@@ -19,7 +19,7 @@ from ..checkpoint.writing import Writer
 from ..core import text
 from ..core.blobs import Blobs
 from ..core.log import log, say_once
-from ..core.protocol import NoMoreSaves, Settled
+from ..core.protocol import NoMoreSaves, Noticed, Settled
 from ..core.records import RankSave, save_id
 from ..errors import RetryableError
 from .channel import Channel
@@ -57,7 +57,7 @@ def _wait_with_reminders(wait: Callable[[float], object], remind: Callable[[], N
 
 class Saver:
     def __init__(self, assignment: Assignment, channel: Channel, blobs: Blobs, copies: CheckpointCopies) -> None:
-        self.storage = RankStorage(blobs, copies, assignment.folder, assignment.rank, assignment.ranks)
+        self.storage = RankStorage(blobs, copies, assignment.folder, assignment.rank, assignment.ranks, self.warn)
         self.seconds = 0.0
         """For how long saves have blocked."""
         self._assignment = assignment
@@ -67,6 +67,9 @@ class Saver:
         self._lock = threading.RLock()
         self._is_saving = False
         self._last: _Save | None = None
+
+    def warn(self, topic: str, message: str) -> None:
+        self._channel.send(Noticed(text.redact(topic), text.redact(message)))
 
     def checkpoints(self) -> list[Checkpoint]:
         """With this rank's own last save, so that all ranks get the same answer."""
