@@ -66,8 +66,11 @@ class FlyteCheckpoint(_lightning.CheckpointHooks, ModelCheckpoint):
     Trainer(..., callbacks=[checkpoints]).fit(model, ckpt_path=checkpoints.restore())
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, series: str | None = None, **kwargs: Any) -> None:
+        """`series` is as for `save_checkpoint`. Each training in a task needs its own."""
+        saving.check_series("FlyteCheckpoint", series)
         super().__init__(*args, **kwargs)
+        self._series = series
         self._has_restored = self._is_own = self._is_due = self._is_stopping = False
         self._restored: Path | None = None
         self._just_written = self._stored_best = ""
@@ -80,8 +83,8 @@ class FlyteCheckpoint(_lightning.CheckpointHooks, ModelCheckpoint):
     def restore(self, fallback: str | None = None) -> str | None:
         """What `ckpt_path=` takes. `fallback` is as for `get_checkpoint`."""
         self._has_restored = True
-        self._is_own = bool(callbacks.own_checkpoints())
-        checkpoint = get_checkpoint(fallback=fallback)
+        self._is_own = bool(callbacks.own_checkpoints(self._series))
+        checkpoint = get_checkpoint(series=self._series, fallback=fallback)
         self._restored = checkpoint.download() if checkpoint else None
         return str(self._restored / _RESUME) if self._restored else None
 
@@ -128,7 +131,7 @@ class FlyteCheckpoint(_lightning.CheckpointHooks, ModelCheckpoint):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         super().on_train_start(trainer, pl_module)
         callbacks.only_note_sigterm(self._users_handler)
-        callbacks.begin_training(self, trainer.global_step, self._has_restored, "ckpt_path")
+        callbacks.begin_training(self, self._series, trainer.global_step, self._has_restored, "ckpt_path")
         if timeout := _lightning.collective_timeout(trainer):
             callbacks.note_timeout(timeout.total_seconds(), "DDPStrategy(timeout=timedelta(minutes=10))")
         if self._restored and trainer.ckpt_path == str(self._restored / _RESUME):
@@ -225,7 +228,8 @@ class FlyteCheckpoint(_lightning.CheckpointHooks, ModelCheckpoint):
             # Another node may have a file of that name from an earlier round, but only rank 0 writes a whole one.
             if trainer.local_rank == 0 and (os.path.isdir(source) or (trainer.is_global_zero and source)):
                 (folder / name).symlink_to(os.path.abspath(source))
-        saving.save_checkpoint(folder, trainer.global_step, tag=callbacks.BEST if has_new_best else None)
+        tag = callbacks.BEST if has_new_best else None
+        saving.save_checkpoint(folder, trainer.global_step, tag=tag, series=self._series)
         self._stored_best = self._best_identity()
         trainer.strategy.barrier()
         if trainer.local_rank == 0:
@@ -239,5 +243,5 @@ class FlyteCheckpoint(_lightning.CheckpointHooks, ModelCheckpoint):
         """`best_model_path` was on rank 0's node alone, or on one that is gone."""
         path = self.best_model_path
         is_stored = path and "://" not in path and self._best_identity() == self._stored_best
-        if saving.current and is_stored and (best := get_checkpoint(tag=callbacks.BEST)):
+        if saving.current and is_stored and (best := get_checkpoint(tag=callbacks.BEST, series=self._series)):
             callbacks.once_a_node(best.uri, lambda: callbacks.copy_into_place(best.download() / _BEST, path))

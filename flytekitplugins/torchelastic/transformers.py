@@ -12,6 +12,7 @@ from typing import Any
 import torch.distributed as dist
 from transformers import TrainerCallback
 
+from .checkpoint.loading import Checkpoint
 from .flyte import _transformers, callbacks
 from .flyte.checkpoints import at_fallback, get_checkpoint
 from .worker import saving
@@ -33,7 +34,10 @@ class FlyteCheckpoint(TrainerCallback):
     Trainer(..., callbacks=[checkpoints]).train(resume_from_checkpoint=checkpoints.restore())
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, series: str | None = None) -> None:
+        """`series` is as for `save_checkpoint`. Each training in a task needs its own."""
+        saving.check_series("FlyteCheckpoint", series)
+        self._series = series
         self._has_restored = self._is_stopping = self._is_extra = self._is_another_jobs = False
         self._saved: dict[str, Any] = {}
         self._found: dict[Path, int] = {}
@@ -41,13 +45,13 @@ class FlyteCheckpoint(TrainerCallback):
     def restore(self, fallback: str | None = None) -> str | None:
         """What `resume_from_checkpoint=` takes. `fallback` is as for `get_checkpoint`."""
         self._has_restored = True
-        for checkpoint in callbacks.own_checkpoints():
+        for checkpoint in callbacks.own_checkpoints(self._series):
             if not _transformers.is_past_its_end(folder := checkpoint.download()):
                 self._saved = _transformers.trainer_state(folder)
                 return str(folder)
             callbacks.say(f"Training had ended at step {checkpoint.step}, so the steps up to that are done again.")
-        for checkpoint in at_fallback(fallback)[-1:]:
-            self._saved = _transformers.trainer_state(folder := checkpoint.download())
+        if another_jobs := at_fallback(fallback, None, None, self._series):
+            self._saved = _transformers.trainer_state(folder := another_jobs.download())
             self._is_another_jobs = True
             return str(folder)
         return None
@@ -75,7 +79,7 @@ class FlyteCheckpoint(TrainerCallback):
         if self._is_another_jobs:
             # That job's best model is not among this one's checkpoints.
             state.best_metric = state.best_global_step = state.best_model_checkpoint = None
-        callbacks.begin_training(self, state.global_step, self._has_restored, "resume_from_checkpoint")
+        callbacks.begin_training(self, self._series, state.global_step, self._has_restored, "resume_from_checkpoint")
         callbacks.note_timeout(args.ddp_timeout, "TrainingArguments(ddp_timeout=600)")
         # The timer of Transformers' own handler would stop each rank at another step.
         self._handler = signal.getsignal(signal.SIGTERM)
@@ -108,9 +112,8 @@ class FlyteCheckpoint(TrainerCallback):
             _barrier()
             self._remove_stale_files(folder)
         is_best = state.best_global_step == state.global_step and (not self._is_extra or args.save_strategy == "best")
-        saving.save_checkpoint(
-            folder if folder.exists() else None, state.global_step, tag=callbacks.BEST if is_best else None
-        )
+        tag = callbacks.BEST if is_best else None
+        saving.save_checkpoint(folder if folder.exists() else None, state.global_step, tag=tag, series=self._series)
         awaits_epochs_end = float(state.epoch).is_integer() and args.eval_strategy == "epoch" != args.save_strategy
         if self._is_stopping and (self._is_extra or not awaits_epochs_end):
             raise SystemExit
@@ -125,11 +128,14 @@ class FlyteCheckpoint(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         if not _transformers.is_last_log(logs):
             report(state.global_step, **{name: each for name, each in logs.items() if _is_charted(name, each)})
-        elif saving.current and state.best_global_step and (best := get_checkpoint(tag=callbacks.BEST)):
+        elif saving.current and state.best_global_step and (best := self._best()):
             # This is the last event before the best model is loaded, which only rank 0's node had, or one that is gone.
             folder = state.best_model_checkpoint = str(_transformers.checkpoint_folder(args.output_dir, best.step))
             callbacks.once_a_node(best.uri, lambda: callbacks.copy_into_place(best.download(), folder))
             _barrier()
+
+    def _best(self) -> Checkpoint | None:
+        return get_checkpoint(tag=callbacks.BEST, series=self._series)
 
 
 def _is_charted(name: str, value: object) -> bool:

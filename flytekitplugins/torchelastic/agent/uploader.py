@@ -117,8 +117,9 @@ class Uploader:
                 each.cancel()
 
     def retire_copies(self, stored: Sequence[StoredCheckpoint]) -> asyncio.Future:
-        """All but that of the newest checkpoint."""
-        kept = [each.id for each in stored[-1:]]
+        """All but that of the newest checkpoint, and of the newest with no series, which a resume most likely reads."""
+        unnamed = [each for each in stored if each.series is None]
+        kept = [each.id for each in (*stored[-1:], *unnamed[-1:])]
         return asyncio.get_running_loop().run_in_executor(self._copies_thread, self._copies.retire, kept)
 
     def settle(self, message: Settled) -> None:

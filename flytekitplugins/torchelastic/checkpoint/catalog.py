@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+import collections
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from ..core import text
 from ..core.blobs import AsyncBlobs
 from ..core.log import log
 from ..core.numbered_log import NumberedLog
-from ..core.records import Record, StoredCheckpoint
+from ..core.records import Record, StoredCheckpoint, newest_of_each_series
 from ..errors import RetryableError
 from . import attempts
 
@@ -74,9 +75,17 @@ async def damage(blobs: AsyncBlobs, uri: str) -> str | None:
     return f"{text.listing(bad, 2)} is missing or cut short" if bad else None
 
 
-def kept(checkpoints: Sequence[StoredCheckpoint], count: int, base: StoredCheckpoint | None) -> list[StoredCheckpoint]:
-    tagged = {each.tag: each for each in checkpoints if each.tag is not None}.values()
-    return [each for each in checkpoints if each in (*checkpoints[-count:], *tagged, base)]
+def kept(
+    checkpoints: Sequence[StoredCheckpoint], count: int, bases: Collection[StoredCheckpoint]
+) -> list[StoredCheckpoint]:
+    """Of each series the newest few, and the newest with each tag and with none. `bases` stay too."""
+    by_series = collections.defaultdict(list)
+    for each in checkpoints:
+        by_series[each.series].append(each)
+    staying = {(each.series, each.tag): each for each in checkpoints}.values()
+    latest = [each for series in by_series.values() for each in series[-count:]]
+    wanted = {*staying, *latest, *bases}
+    return [each for each in checkpoints if each in wanted]
 
 
 class Catalog:
@@ -88,7 +97,7 @@ class Catalog:
         self._lease = lease
         self._log = _log_of(blobs, prefix, writer)
         self._folder = f"{prefix.rstrip('/')}/_elastic/checkpoints"
-        self._base: StoredCheckpoint | None = None
+        self._bases: list[StoredCheckpoint] = []
         self._is_claimed = False
         self._has_saves = False
         self.checkpoints: list[StoredCheckpoint] = []
@@ -104,13 +113,13 @@ class Catalog:
                 return
 
     async def begin_round(self, confirm: Callable[[], Awaitable]) -> None:
-        """Fixes the checkpoint that the round starts from. `confirm` raises if this is the controller no more."""
+        """Fixes the checkpoints that the round starts from. `confirm` raises if this is the controller no more."""
         if self._is_claimed:
             await asyncio.gather(confirm(), self._drop_damaged())
         else:
             await self._claim(confirm)
             await self._drop_damaged()
-        self._base = self.checkpoints[-1] if self.checkpoints else None
+        self._bases = newest_of_each_series(self.checkpoints)
 
     async def _claim(self, confirm: Callable[[], Awaitable]) -> None:
         # The entry is read before the confirmation, so a controller that is replaced meanwhile loses the race.
@@ -123,12 +132,21 @@ class Catalog:
             self._is_claimed = await self._log.append(CatalogEntry(self._writer, self.checkpoints))
 
     async def _drop_damaged(self) -> None:
-        while self.checkpoints and (problem := await damage(self._blobs, self.checkpoints[-1].uri)):
-            *self.checkpoints, bad = self.checkpoints
-            sequel = f"that of step {self.checkpoints[-1].step}" if self.checkpoints else "none"
+        names = [each.series for each in newest_of_each_series(self.checkpoints)]
+        await asyncio.gather(*map(self._drop_damaged_of, names))
+
+    async def _drop_damaged_of(self, series: str | None) -> None:
+        left = [each for each in self.checkpoints if each.series == series]
+        while left and (problem := await damage(self._blobs, left[-1].uri)):
+            bad = left.pop()
+            self.checkpoints = [each for each in self.checkpoints if each != bad]
+            sequel = f"that of step {left[-1].step}" if left else "none"
             log.error(
-                "The checkpoint of step %d at %s is damaged: %s. The job goes on from %s.",
-                *(bad.step, bad.uri, problem, sequel),
+                "The checkpoint of %s at %s is damaged: %s. The job goes on from %s.",
+                bad.label,
+                bad.uri,
+                problem,
+                sequel,
             )
 
     def address(self, step: int, checkpoint_id: str) -> str:
@@ -139,7 +157,7 @@ class Catalog:
         """Returns the addresses of the checkpoints that have made way."""
         await self._blobs.create(f"{contents.checkpoint.uri}/{CONTENTS}", contents.to_json().encode())
         before = self.checkpoints
-        await self._change(kept([*before, contents.checkpoint], self._keep, self._base))
+        await self._change(kept([*before, contents.checkpoint], self._keep, self._bases))
         # What an earlier attempt stored stays, as its error may have named it.
         return [each.uri for each in before if each not in self.checkpoints and each.uri.startswith(self._folder)]
 
@@ -164,5 +182,5 @@ class Catalog:
         elif self._has_saves:
             # Listed first: the entry then shows that no later controller can have begun any of them.
             uris = [f"{self._folder}/{name}" for name in await self._blobs.names(self._folder)]
-            await self._change(kept(self.checkpoints, self._keep, None))
+            await self._change(kept(self.checkpoints, self._keep, ()))
             await self.remove(sorted(set(uris) - {each.uri for each in self.checkpoints}))

@@ -13,7 +13,7 @@ from typing import Any
 from ..core import text
 from ..core.log import log
 from ..core.once import is_first, mark_of, once
-from ..core.records import StoredCheckpoint
+from ..core.records import StoredCheckpoint, checkpoint_label
 from . import _dcp
 from .copies import CheckpointCopies
 from .fresh import FreshState
@@ -36,12 +36,21 @@ class Checkpoint:
         return self._stored.step
 
     @property
+    def tag(self) -> str | None:
+        return self._stored.tag
+
+    @property
+    def series(self) -> str | None:
+        return self._stored.series
+
+    @property
     def uri(self) -> str:
         """What `get_checkpoint(fallback=...)` takes."""
         return self._stored.uri
 
     def __repr__(self) -> str:
-        return f"Checkpoint(step={self.step}, uri={self.uri!r})"
+        series = "" if self.series is None else f", series={self.series!r}"
+        return f"Checkpoint(step={self._stored.step}{series}, uri={self.uri!r})"
 
     def load(self, state: MutableMapping[str, Any]) -> None:
         """Fills `state` in place, at any world size. It may have only some of the saved keys. An empty one gets all."""
@@ -84,9 +93,9 @@ class Checkpoint:
 
     def _misfit(self, error: Mismatch) -> str:
         message = f"The checkpoint at {self.uri} does not fit this state: {error}."
-        if isinstance(error, MissingKey) and (tag := self._stored.tag) is not None:
+        if isinstance(error, MissingKey) and (tag := self.tag) is not None:
             message += (
-                f" It has the tag {tag!r}, and is the newest all the same. Keep saves that a resume should not see in "
+                f" It has the tag {tag!r}. Keep saves that a resume should not see in "
                 f"a series of their own. For example: save_checkpoint(state, step, series={tag!r})"
             )
         return message
@@ -142,8 +151,15 @@ class Checkpoint:
             size = text.size(self._stored.size)
             fetched = text.size(reader.downloaded)
             log.info(
-                "%s the checkpoint of step %d (%s, with %s from the blob store) in %.1f s: %s",
-                *(verb, self.step, size, fetched, time.monotonic() - since, self.uri),
+                "%s the checkpoint of %s (%s, with %s from the blob store) in %.1f s: %s",
+                *(
+                    verb,
+                    checkpoint_label(self._stored.step, None, self.series),
+                    size,
+                    fetched,
+                    time.monotonic() - since,
+                    self.uri,
+                ),
             )
 
     def _speaks(self, topic: str) -> bool:

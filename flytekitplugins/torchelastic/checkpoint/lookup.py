@@ -8,7 +8,8 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 from ..core.blobs import ThreadedBlobs
-from ..core.text import redact
+from ..core.records import checkpoint_label
+from ..core.text import listing, redact
 from . import attempts, catalog
 from .legacy.index import sources
 from .legacy.store import first_saves
@@ -16,9 +17,26 @@ from .loading import Checkpoint, LegacyCheckpoint
 from .reading import RankStorage
 
 
-def newest(checkpoints: list[Checkpoint], step: int | None, tag: str | None) -> Checkpoint | None:
-    fitting = (each for each in reversed(checkpoints) if step in (None, each.step) and tag in (None, each._stored.tag))
-    return next(fitting, None)
+def newest(checkpoints: list[Checkpoint], step: int | None, tag: str | None, series: str | None) -> Checkpoint | None:
+    for each in reversed(checkpoints):
+        if each.series == series and step in (None, each._stored.step) and tag in (None, each.tag):
+            return each
+    return None
+
+
+def newest_at(
+    address: str, storage: RankStorage, step: int | None, tag: str | None, series: str | None
+) -> Checkpoint | None:
+    checkpoints = at(address, storage)
+    found = newest(checkpoints, step, tag, series)
+    if found is None:
+        wanted = checkpoint_label(step, tag, series) + (" without a series" if series is None else "")
+        present = listing([each._stored.label for each in reversed(checkpoints)], 10)
+        storage.warn(
+            f"fallback {address} {wanted}",
+            f"get_checkpoint: fallback={address!r} has no checkpoint of {wanted}, so there is none. It has {present}.",
+        )
+    return found
 
 
 def at(address: str, storage: RankStorage) -> list[Checkpoint]:

@@ -10,7 +10,7 @@ from ..core import text
 from ..core.concurrency import Changes, Clock
 from ..core.log import log
 from ..core.protocol import Copied, Message, NoMoreSaves, RoundEnded, Settled, Upload, Uploaded
-from ..core.records import RankSave, StoredCheckpoint, save_id
+from ..core.records import RankSave, StoredCheckpoint, checkpoint_label, save_id
 
 
 class _Misuse(Exception):
@@ -36,11 +36,11 @@ def _check(saves: list[RankSave]) -> None:
         raise RuntimeError(f"rank {failed.rank} could not make its copy: {failed.error}")
     ranks = collections.defaultdict(list)
     for save in saves:
-        tag = "" if save.tag is None else f" with tag {save.tag!r}"
-        ranks[f"step {save.step}{tag}"].append(save.rank)
+        ranks[checkpoint_label(save.step, save.tag, save.series)].append(save.rank)
     if len(ranks) > 1:
         named = text.listing([f"{label} on {text.ranks(each)}" for label, each in ranks.items()])
-        raise _Misuse(f"the ranks named different steps or tags: {named}")
+        what = "series" if len({save.series for save in saves}) > 1 else "steps or tags"
+        raise _Misuse(f"the ranks named different {what}: {named}")
     if not any(save.manifest for save in saves):
         raise _Misuse("no rank had anything to save")
 
@@ -128,7 +128,7 @@ class Commits:
             _check(saves)
             await self._upload(uri, dict(files), copies)
             stored = StoredCheckpoint(
-                name, step, saves[0].tag, uri, sum(files.values()), len(saves), self._clock.time()
+                name, step, saves[0].tag, uri, sum(files.values()), len(saves), self._clock.time(), saves[0].series
             )
             # A commit that fails may have arrived all the same, so from here on the files stay.
             outdated = []
@@ -139,7 +139,8 @@ class Commits:
             log.error("Step %d has no checkpoint: %s.", step, problem)
         else:
             seconds = self._clock.monotonic() - since
-            log.info("Stored the checkpoint of step %d (%s) in %.1f s: %s", step, text.size(stored.size), seconds, uri)
+            label = checkpoint_label(step, None, stored.series)
+            log.info("Stored the checkpoint of %s (%s) in %.1f s: %s", label, text.size(stored.size), seconds, uri)
             self._announce()
         self._broadcast(Settled(self._number, self._catalog.checkpoints, problem, is_misuse))
         await self._catalog.remove(outdated)

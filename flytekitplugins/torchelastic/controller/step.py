@@ -323,8 +323,8 @@ class _Step:
         if never_called and any(each.calls for each in counts):
             self._warn_once(
                 "never called should_stop",
-                f"{text.sentence(text.ranks(never_called))} never called should_stop(), as the others did, so a save at "
-                "this stop cannot become whole. Call it on every rank, once a step.",
+                f"{text.sentence(text.ranks(never_called))} never called should_stop(), as the others did, so a save "
+                "at this stop cannot become whole. Call it on every rank, once a step.",
             )
         self.actions += [Send(agent, StopAt(call)) for agent in state.busy]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import TypeVar
@@ -163,6 +164,7 @@ class RankSave(Record):
     tag: str | None = None
     manifest: str = ""
     error: str = ""
+    series: str | None = None
 
 
 def save_id(round_id: str, number: int) -> str:
@@ -181,6 +183,27 @@ class StoredCheckpoint(Record):
     size: int
     ranks: int
     time: float
+    series: str | None = None
+
+    @property
+    def label(self) -> str:
+        return checkpoint_label(self.step, self.tag, self.series)
+
+
+def checkpoint_label(step: int | None, tag: str | None, series: str | None) -> str:
+    """For example "step 5 with tag 'best' in series 'fold-1'"."""
+    label = "any step" if step is None else f"step {step}"
+    if tag is not None:
+        label += f" with tag {tag!r}"
+    if series is not None:
+        label += f" in series {series!r}"
+    return label
+
+
+def newest_of_each_series(checkpoints: Sequence[StoredCheckpoint]) -> list[StoredCheckpoint]:
+    """In their order."""
+    newest = {each.series: each.id for each in checkpoints}
+    return [each for each in checkpoints if newest[each.series] == each.id]
 
 
 @dataclass(frozen=True)

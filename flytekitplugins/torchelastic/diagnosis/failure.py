@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from ..core import text
-from ..core.records import History, Kind, Round
+from ..core.records import History, Kind, Round, newest_of_each_series
 from ..core.settings import Settings
 
 # With the five lines that flytekit adds, an error stays within 60.
 _MOST_LINES = 54
 _MOST_EARLIER_ROUNDS = 8
+_MOST_SERIES = 3
 _VERBS = {Kind.PREEMPTED: "was preempted", Kind.STOPPED: "was stopped"}
 
 
@@ -42,8 +43,9 @@ def message(history: History, settings: Settings) -> str:
     ending += cause.hints
     if not history.startup_failure and (earlier or cause.kind in (Kind.NODE_LOST, Kind.PREEMPTED)):
         ending.append(f"No restarts are left ({budget(history, settings)[1]}).")
-    for newest in history.checkpoints[-1:]:
-        ending.append(f"The newest checkpoint, of step {newest.step}, is at {newest.uri}")
+    for newest in newest_of_each_series(history.checkpoints)[-_MOST_SERIES:]:
+        of_series = "" if newest.series is None else f" in series {newest.series!r}"
+        ending.append(f"The newest checkpoint{of_series}, of step {newest.step}, is at {newest.uri}")
     if earlier:
         ending += ["Earlier:", *text.clip([f"  {headline(each)}" for each in earlier], _MOST_EARLIER_ROUNDS, head=2)]
     lines = [first, *text.clip(body, _MOST_LINES - len(ending) - 1), *ending]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 
 from ..core import text
-from ..core.records import History
+from ..core.records import History, checkpoint_label
 
 
 def time_spent(history: History, now: float) -> dict[str, float]:
@@ -40,6 +40,7 @@ def last_line(history: History, now: float) -> str:
     if step := [each.steps.last for each in rounds if each.steps.last is not None][-1:]:
         total = sum(spent.values()) or 1
         facts += [f"step {step[0]}", ", ".join(f"{each / total:.0%} {name}" for name, each in spent.items() if each)]
-    facts += [f"newest checkpoint: step {each.step}, {each.uri}" for each in history.checkpoints[-1:]]
+    for each in history.checkpoints[-1:]:
+        facts.append(f"newest checkpoint: {checkpoint_label(each.step, None, each.series)}, {each.uri}")
     took = text.duration((rounds[-1].ended or now) - rounds[0].started)
     return f"The job {'succeeded' if history.succeeded else 'failed'} after {took}: {'; '.join(facts)}"

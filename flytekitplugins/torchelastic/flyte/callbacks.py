@@ -14,33 +14,34 @@ from ..checkpoint.loading import Checkpoint
 from ..core.log import log
 from ..core.once import once
 from ..worker import saving
-from .checkpoints import get_checkpoint
 
 BEST = "best"
 FRAMEWORKS_TIMEOUT = 1800
 _ONE_TRAINING = (
-    "A task has one line of checkpoints, so a second training would resume from the first one's. Give each a task of "
-    "its own, or leave FlyteCheckpoint out of all but one."
+    "A series is one line of checkpoints, so a second training would resume from the first one's. Give each its own. "
+    "For example: FlyteCheckpoint(series='fold-2')"
 )
-_first_to_train: object = None
+_first_to_train: dict[str | None, object] = {}
+"""The callback of each series."""
 
 
-def own_checkpoints() -> list[Checkpoint]:
+def own_checkpoints(series: str | None) -> list[Checkpoint]:
     """The newest first."""
-    if _first_to_train is not None:
+    if series in _first_to_train:
         raise RuntimeError(_ONE_TRAINING)
-    return saving.current.checkpoints()[::-1] if saving.current else []
+    checkpoints = saving.current.checkpoints() if saving.current else []
+    return [each for each in reversed(checkpoints) if each.series == series]
 
 
-def begin_training(callback: object, step: int, has_restored: bool, argument: str) -> None:
-    global _first_to_train
-    if _first_to_train not in (None, callback):
+def begin_training(callback: object, series: str | None, step: int, has_restored: bool, argument: str) -> None:
+    if _first_to_train.get(series, callback) is not callback:
         raise RuntimeError(_ONE_TRAINING)
-    if saving.current and _first_to_train is None:
-        _first_to_train = callback
-        if not has_restored and (newest := get_checkpoint()) and newest.step > step:
+    if saving.current and series not in _first_to_train:
+        steps = [] if has_restored else [each._stored.step for each in own_checkpoints(series)]
+        _first_to_train[series] = callback
+        if steps and steps[0] > step:
             advice = f"Pass {argument}=callback.restore()."
-            say(f"There is a checkpoint of step {newest.step}, but training begins at {step}. {advice}")
+            say(f"There is a checkpoint of step {steps[0]}, but training begins at {step}. {advice}")
 
 
 def say(message: str) -> None:

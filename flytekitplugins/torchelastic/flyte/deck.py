@@ -114,9 +114,12 @@ def _rounds(state: State, now: float) -> str:
 
 def _checkpoints(history: History) -> str:
     rows = [
-        (each.step, each.tag or "", text.size(each.size), _clock(each.time), each.uri) for each in history.checkpoints
+        (each.step, each.series or "", each.tag or "", text.size(each.size), _clock(each.time), each.uri)
+        for each in history.checkpoints
     ]
-    return "<h3>Checkpoints</h3>" + _table(["Step", "Tag", "Size", "Stored at", "Address"], rows[::-1][:_MOST_ROWS])
+    return "<h3>Checkpoints</h3>" + _table(
+        ["Step", "Series", "Tag", "Size", "Stored at", "Address"], rows[::-1][:_MOST_ROWS]
+    )
 
 
 def _warnings(history: History) -> str:

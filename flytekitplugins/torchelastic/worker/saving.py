@@ -77,7 +77,7 @@ class Saver:
             self._await_last("get_checkpoint")
         return [Checkpoint(stored, self.storage) for stored in self._channel.receive(Settled).checkpoints]
 
-    def save(self, state: Any, step: int, tag: str | None) -> Future:
+    def save(self, state: Any, step: int, tag: str | None, series: str | None) -> Future:
         if os.getpid() != self._pid:
             raise RuntimeError("save_checkpoint must be called in the rank's own process, not in a child of it.")
         since = time.monotonic()
@@ -88,12 +88,12 @@ class Saver:
             try:
                 self._await_last(f"The save of step {step}")
                 self._raise_unseen(ValueError)
-                return self._save(state, step, tag)
+                return self._save(state, step, tag, series)
             finally:
                 self._is_saving = False
                 self.seconds += time.monotonic() - since
 
-    def _save(self, state: Any, step: int, tag: str | None) -> _Save:
+    def _save(self, state: Any, step: int, tag: str | None, series: str | None) -> _Save:
         save = _Save(self._last.number + 1 if self._last else 1, step)
         manifest = ""
         problem = ""
@@ -106,7 +106,8 @@ class Saver:
         finally:
             self._last = save
             threading.Thread(target=self._follow, args=[save], name="elastic-save", daemon=True).start()
-            self._channel.send(SaveCopied(save.number, RankSave(self._assignment.rank, step, tag, manifest, problem)))
+            own = RankSave(self._assignment.rank, step, tag, manifest, problem, series)
+            self._channel.send(SaveCopied(save.number, own))
         return save
 
     def _copy(self, state: Any, save: _Save) -> str:
@@ -200,8 +201,15 @@ def whole_number(function: str, step: Any) -> int:
     raise TypeError(f"{function}: step={step!r} is not a whole number. For example: step=100")
 
 
+def check_series(function: str, series: Any) -> None:
+    if not isinstance(series, str | None):
+        raise TypeError(f"{function}: series={series!r} is not a string. For example: series='fold-1'")
+    if series == "":
+        raise ValueError(f"{function}: series='' is empty. Leave it out, or name it. For example: series='fold-1'")
+
+
 def save_checkpoint(
-    state: Mapping[str, Any] | str | os.PathLike | None, step: int, *, tag: str | None = None
+    state: Mapping[str, Any] | str | os.PathLike | None, step: int, *, tag: str | None = None, series: str | None = None
 ) -> Future[Checkpoint]:
     """Every rank calls it with the same step. It returns once the node has its own copy.
 
@@ -210,6 +218,7 @@ def save_checkpoint(
             Or `None`, on a rank with nothing to add.
         step: A label, which may repeat or go back.
         tag: The newest checkpoint of each tag is kept, whatever `keep_checkpoints` says.
+        series: A separate line of checkpoints, such as a fold's or the best weights'. `get_checkpoint` looks at one.
 
     Returns:
         A Future that has the `Checkpoint` once that is whole in the blob store.
@@ -221,9 +230,10 @@ def save_checkpoint(
         )
     if not isinstance(tag, str | None):
         raise TypeError(f"save_checkpoint: tag={tag!r} is not a string. For example: tag='best'")
+    check_series("save_checkpoint", series)
     step = whole_number("save_checkpoint", step)
     if current:
-        return current.save(state, step, tag)
+        return current.save(state, step, tag, series)
     say_once("save_checkpoint() is called outside an elastic task, so it stores nothing.")
     done: Future[Any] = Future()
     done.set_result(None)
