@@ -33,6 +33,7 @@ class Checkpoint:
 
     @property
     def step(self) -> int:
+        self._storage.steps_read[self.series] = self._stored.step
         return self._stored.step
 
     @property
@@ -147,6 +148,7 @@ class Checkpoint:
             stack.enter_context(copies.in_use())
             reader = Reader(self._stored, storage, copies)
             yield reader
+        storage.loaded.add(self.series)
         if self._speaks(verb):
             size = text.size(self._stored.size)
             fetched = text.size(reader.downloaded)
@@ -197,6 +199,7 @@ class LegacyCheckpoint(Checkpoint):
     def download(self) -> Path:
         files = self._files
         blobs = self._storage.blobs
+        self._storage.loaded.add(None)
         return self._shared_folder(
             files, lambda folder: blobs.download(list(files.values()), [str(folder / name) for name in files])
         )

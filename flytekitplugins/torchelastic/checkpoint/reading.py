@@ -42,6 +42,10 @@ class RankStorage:
     ranks: int = 0
     warn: Callable[[str, str], None] = _log_warning
     """Takes a topic and a message. A job says only the first of each topic."""
+    steps_read: dict[str | None, int] = field(default_factory=dict)
+    """By series, the step of the checkpoint that was last asked for it."""
+    loaded: set[str | None] = field(default_factory=set)
+    """The series of which a checkpoint was loaded or downloaded."""
     reads: collections.Counter[str] = field(default_factory=collections.Counter)
 
 

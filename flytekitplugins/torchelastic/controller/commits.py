@@ -47,11 +47,17 @@ def _check(saves: list[RankSave]) -> None:
 
 class Commits:
     def __init__(
-        self, catalog: Catalog, send: Callable[[int, Message], None], announce: Callable[[], None], clock: Clock
+        self,
+        catalog: Catalog,
+        send: Callable[[int, Message], None],
+        announce: Callable[[], None],
+        warn: Callable[[str, str], None],
+        clock: Clock,
     ) -> None:
         self._catalog = catalog
         self._send = send
         self._announce = announce
+        self._warn = warn
         self._clock = clock
         self._changes = Changes()
         self._is_busy = False
@@ -126,6 +132,7 @@ class Commits:
         is_misuse = False
         try:
             _check(saves)
+            self._check_resume(saves)
             await self._upload(uri, dict(files), copies)
             stored = StoredCheckpoint(
                 name, step, saves[0].tag, uri, sum(files.values()), len(saves), self._clock.time(), saves[0].series
@@ -144,6 +151,17 @@ class Commits:
             self._announce()
         self._broadcast(Settled(self._number, self._catalog.checkpoints, problem, is_misuse))
         await self._catalog.remove(outdated)
+
+    def _check_resume(self, saves: list[RankSave]) -> None:
+        """One rank may load, and pass the values on."""
+        steps = [save.step_read for save in saves if save.step_read is not None]
+        if steps and not any(save.has_loaded for save in saves):
+            label = checkpoint_label(steps[0], None, saves[0].series)
+            self._warn(
+                f"not loaded {saves[0].series!r}",
+                f"The task read .step of its checkpoint of {label}, and has saved step {saves[0].step} without having "
+                "loaded or downloaded it. It may be training a fresh model from there on. Call checkpoint.load(state).",
+            )
 
     async def _upload(self, uri: str, left: dict[str, int], copies: dict[int, Copied]) -> None:
         """A lost node's files go to any other that holds them too."""

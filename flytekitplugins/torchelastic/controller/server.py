@@ -56,7 +56,7 @@ class Server:
         self._clock = clock
         self._shutdown = shutdown
         self._catalog = catalog
-        self._commits = Commits(catalog, self._send, self._announce_checkpoints, clock)
+        self._commits = Commits(catalog, self._send, self._announce_checkpoints, self._warn, clock)
         self._connections: dict[int, Connection] = {}
         self._unsaved: Save | Prepare | OpenIndex | None = None
         self._changes = Changes()
@@ -98,6 +98,9 @@ class Server:
 
     def _announce_checkpoints(self) -> None:
         self._take(events.Catalogued(self._catalog.checkpoints))
+
+    def _warn(self, topic: str, warning: str) -> None:
+        self._take(events.Suspected(redact(topic), redact(warning)))
 
     async def _accept(self, accepted: asyncio.Queue[Connection]) -> None:
         readers: dict[asyncio.Future, None] = {}

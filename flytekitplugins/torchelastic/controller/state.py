@@ -140,6 +140,14 @@ class Catalogued:
 
 
 @dataclass(frozen=True)
+class Suspected:
+    """Something about a save looks wrong."""
+
+    topic: str
+    text: str
+
+
+@dataclass(frozen=True)
 class PreparationFailed:
     error: str
 
@@ -188,5 +196,15 @@ class Log:
     text: str
 
 
-Event = Received | Disconnected | Prepared | IndexOpened | Catalogued | PreparationFailed | Tick | ShutdownRequested
+Event = (
+    Received
+    | Disconnected
+    | Prepared
+    | IndexOpened
+    | Catalogued
+    | Suspected
+    | PreparationFailed
+    | Tick
+    | ShutdownRequested
+)
 Action = Send | Disconnect | Save | Prepare | OpenIndex | Log

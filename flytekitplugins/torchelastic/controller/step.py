@@ -86,6 +86,8 @@ class _Step:
                 self.actions += [Send(agent, index.message) for agent in state.busy]
             case events.Catalogued(checkpoints):
                 state.history = replace(state.history, checkpoints=checkpoints)
+            case events.Suspected(topic, warning):
+                self._warn_once(topic, warning)
             case events.PreparationFailed(error):
                 problem = Failure(Kind.BAD_NODE, error, node=state.name)
                 state.history = replace(state.history, rounds=state.history.rounds[:-1], startup_failure=problem)

@@ -165,6 +165,9 @@ class RankSave(Record):
     manifest: str = ""
     error: str = ""
     series: str | None = None
+    step_read: int | None = None
+    """In the round's first save of a series: that of the checkpoint which the rank has asked for its step."""
+    has_loaded: bool = False
 
 
 def save_id(round_id: str, number: int) -> str:

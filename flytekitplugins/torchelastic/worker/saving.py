@@ -67,6 +67,7 @@ class Saver:
         self._lock = threading.RLock()
         self._is_saving = False
         self._last: _Save | None = None
+        self._saved_series: set[str | None] = set()
 
     def warn(self, topic: str, message: str) -> None:
         self._channel.send(Noticed(text.redact(topic), text.redact(message)))
@@ -106,7 +107,10 @@ class Saver:
         finally:
             self._last = save
             threading.Thread(target=self._follow, args=[save], name="elastic-save", daemon=True).start()
-            own = RankSave(self._assignment.rank, step, tag, manifest, problem, series)
+            step_read = None if series in self._saved_series else self.storage.steps_read.get(series)
+            self._saved_series.add(series)
+            has_loaded = series in self.storage.loaded
+            own = RankSave(self._assignment.rank, step, tag, manifest, problem, series, step_read, has_loaded)
             self._channel.send(SaveCopied(save.number, own))
         return save
 
