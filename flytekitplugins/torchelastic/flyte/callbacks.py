@@ -39,6 +39,7 @@ def begin_training(callback: object, series: str | None, step: int, has_restored
     if saving.current and series not in _first_to_train:
         steps = [] if has_restored else [each._stored.step for each in own_checkpoints(series)]
         _first_to_train[series] = callback
+        saving.current.note_start(series, step)
         if steps and steps[0] > step:
             advice = f"Pass {argument}=callback.restore()."
             say(f"There is a checkpoint of step {steps[0]}, but training begins at {step}. {advice}")

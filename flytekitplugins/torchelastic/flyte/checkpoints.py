@@ -33,7 +33,10 @@ def get_checkpoint(
     if not (saving.current or fallback):
         say_once("get_checkpoint() is called outside an elastic task, so it finds one only with fallback=.")
     own = saving.current.checkpoints() if saving.current else []
-    return lookup.newest(own, step, tag, series) or at_fallback(fallback, step, tag, series)
+    found = lookup.newest(own, step, tag, series) or at_fallback(fallback, step, tag, series)
+    if saving.current and tag is None:
+        saving.current.note_start(series, found._stored.step if found else 0)
+    return found
 
 
 def at_fallback(

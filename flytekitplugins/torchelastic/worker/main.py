@@ -50,9 +50,10 @@ def main(
     assignment = channel.receive(Assignment)
     setup: Setup = pickle.loads(assignment.setup)
     _prepare_process(setup, channel, dumps_fd, forked_from_task=inherited is not None)
+    calls = stopping.enter(channel)
     _prepare_libraries(setup, assignment.rank, forked_from_task=inherited is not None)
     blobs = setup.context.enter(assignment.rank, assignment.folder, lambda: _ask_for_index(channel))
-    saver = saving.enter(assignment, channel, blobs, setup.copies)
+    saver = saving.enter(assignment, channel, blobs, setup.copies, calls)
     reporter = reporting.enter(assignment.rank, channel, saver)
     setup.context.on_publish(lambda: _leave_decks(assignment, setup))
     probe = Probe(lambda sample: channel.send(Sampled(sample)), assignment.rank == 0 and assignment.is_first_round)
@@ -115,7 +116,6 @@ def _prepare_process(setup: Setup, channel: Channel, dumps_fd: int, forked_from_
     # The task is defined again in every worker, and its warnings have been given.
     warnings.simplefilter("ignore", ConfigWarning)
     signals.note_stop_signals(lambda name: channel.send(Signalled(name)))
-    stopping.enter(channel)
     with contextlib.suppress(OSError):
         # In a small pod the agent is about as large, and it can say what happened only if the kernel picks a worker.
         score = Path("/proc/self/oom_score_adj")

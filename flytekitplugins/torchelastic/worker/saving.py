@@ -20,10 +20,12 @@ from ..core import text
 from ..core.blobs import Blobs
 from ..core.log import log, say_once
 from ..core.protocol import NoMoreSaves, Noticed, Settled
-from ..core.records import RankSave, save_id
+from ..core.records import RankSave, checkpoint_label, save_id
 from ..errors import RetryableError
 from .channel import Channel
 from .protocol import Assignment, AwaitsSave, SaveBegun, SaveCopied, SavesBegun
+from .stop_saves import Moment, StopSaves
+from .stopping import Calls
 
 _REMINDER = 30.0
 _EVERY_RANK = "Every rank must call save_checkpoint, with None if it has nothing to add."
@@ -56,12 +58,16 @@ def _wait_with_reminders(wait: Callable[[float], object], remind: Callable[[], N
 
 
 class Saver:
-    def __init__(self, assignment: Assignment, channel: Channel, blobs: Blobs, copies: CheckpointCopies) -> None:
+    def __init__(
+        self, assignment: Assignment, channel: Channel, blobs: Blobs, copies: CheckpointCopies, calls: Calls
+    ) -> None:
         self.storage = RankStorage(blobs, copies, assignment.folder, assignment.rank, assignment.ranks, self.warn)
         self.seconds = 0.0
         """For how long saves have blocked."""
         self._assignment = assignment
         self._channel = channel
+        self._calls = calls
+        self._stop_saves = StopSaves()
         self._writer = Writer(self.storage, assignment.local_rank, assignment.local_ranks)
         self._pid = os.getpid()
         self._lock = threading.RLock()
@@ -89,10 +95,30 @@ class Saver:
             try:
                 self._await_last(f"The save of step {step}")
                 self._raise_unseen(ValueError)
-                return self._save(state, step, tag, series)
+                return self._refused_after_stop(step, tag, series) or self._save(state, step, tag, series)
             finally:
                 self._is_saving = False
                 self.seconds += time.monotonic() - since
+
+    def note_start(self, series: str | None, step: int) -> None:
+        self._stop_saves.note_start(series, Moment(step, self._calls.count))
+
+    def _refused_after_stop(self, step: int, tag: str | None, series: str | None) -> Future | None:
+        moment = Moment(step, self._calls.count)
+        stopped_at = self._calls.stopped_at
+        if stopped_at is not None:
+            known = self._saved_series | {each.series for each in self._channel.receive(Settled).checkpoints}
+            label = checkpoint_label(step, tag, series)
+            if reason := self._stop_saves.refusal(series, moment, known):
+                error = ValueError(f"The save of {label} is refused: {reason}")
+                self.warn(f"refused {self._assignment.round_id} {series!r}", str(error))
+                refused: Future = Future()
+                refused.set_exception(error)
+                return refused
+            if doubt := self._stop_saves.doubt(series, moment, stopped_at, known):
+                self.warn(f"after a stop {label}", doubt)
+        self._stop_saves.note_save(series, moment, may_be_stop_save=stopped_at is not None and tag is None)
+        return None
 
     def _save(self, state: Any, step: int, tag: str | None, series: str | None) -> _Save:
         save = _Save(self._last.number + 1 if self._last else 1, step)
@@ -193,9 +219,9 @@ def _no_checkpoint(step: int, problem: str, is_misuse: bool) -> Exception:
 current: Saver | None = None
 
 
-def enter(assignment: Assignment, channel: Channel, blobs: Blobs, copies: CheckpointCopies) -> Saver:
+def enter(assignment: Assignment, channel: Channel, blobs: Blobs, copies: CheckpointCopies, calls: Calls) -> Saver:
     global current
-    current = Saver(assignment, channel, blobs, copies)
+    current = Saver(assignment, channel, blobs, copies, calls)
     return current
 
 

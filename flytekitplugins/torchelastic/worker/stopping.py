@@ -34,6 +34,15 @@ class Calls:
     def has_stopped(self) -> bool:
         return self._count >= self._stop_at
 
+    @property
+    def count(self) -> int:
+        return self._count
+
+    @property
+    def stopped_at(self) -> int | None:
+        """The call that has turned true."""
+        return int(self._stop_at) if self.has_stopped else None
+
     def _agree(self) -> None:
         # A worker that has lost its agent is about to be killed.
         with contextlib.suppress(RetryableError):
@@ -47,9 +56,10 @@ class Calls:
 _calls: Calls | None = None
 
 
-def enter(channel: Channel) -> None:
+def enter(channel: Channel) -> Calls:
     global _calls
     _calls = Calls(channel)
+    return _calls
 
 
 def has_stopped() -> bool:
