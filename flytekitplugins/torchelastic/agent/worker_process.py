@@ -17,7 +17,7 @@ from ..core.protocol import Counted, Message, Reported
 from ..core.records import Failure, Kind, Sample, StackDump
 from ..diagnosis import hang, stacks
 from ..worker.main import STACK_SIGNAL
-from ..worker.protocol import AwaitsSave, CallsShouldStop, Outcome, Returned, Sampled, Signalled, Stopped
+from ..worker.protocol import AwaitsSave, CallsShouldStop, DefersSigterm, Outcome, Returned, Sampled, Signalled, Stopped
 from .channel import WorkerChannel
 
 EXIT_PATIENCE = 1800.0
@@ -49,6 +49,7 @@ class Worker:
         self._pass_on = hear
         self._owes_result = owes_result
         self._has_begun = False
+        self._defers_sigterm = False
         self._awaits_save = False
         self._is_reminded = False
         self._told_to_stop: Failure | None = None
@@ -60,6 +61,9 @@ class Worker:
         return self.exit is None
 
     def send_signal(self, number: int) -> None:
+        if number == signal.SIGTERM and self._defers_sigterm:
+            # It has no handler, so this ends it just as that would have.
+            number = signal.SIGKILL
         with contextlib.suppress(ProcessLookupError):
             os.kill(self.pid, number)
 
@@ -75,6 +79,8 @@ class Worker:
                 self.progress = progress
             case CallsShouldStop():
                 self.calls_should_stop = True
+            case DefersSigterm(is_deferring):
+                self._defers_sigterm = is_deferring
             case Counted(calls):
                 self.calls = calls
             case Signalled(name):

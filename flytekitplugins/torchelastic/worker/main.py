@@ -25,10 +25,10 @@ from ..core.records import Failure, Kind
 from ..core.text import redact
 from ..diagnosis import exceptions
 from ..errors import ConfigWarning
-from . import ending, reporting, saving, serialization, signals, stopping, store, variables
+from . import ending, reporting, saving, serialization, stopping, store, variables
 from .channel import Channel
 from .probe import Probe
-from .protocol import Assignment, Outcome, Returned, Sampled, Signalled
+from .protocol import Assignment, Outcome, Returned, Sampled
 from .setup import DECKS_FILE, RESULT_FILE, Result, Setup, exception_file
 
 # Frameworks use SIGUSR1 and SIGUSR2.
@@ -49,7 +49,7 @@ def main(
     channel = Channel(channel_fd)
     assignment = channel.receive(Assignment)
     setup: Setup = pickle.loads(assignment.setup)
-    _prepare_process(setup, channel, dumps_fd, forked_from_task=inherited is not None)
+    _prepare_process(setup, dumps_fd, forked_from_task=inherited is not None)
     calls = stopping.enter(channel)
     _prepare_libraries(setup, assignment.rank, forked_from_task=inherited is not None)
     blobs = setup.context.enter(assignment.rank, assignment.folder, lambda: _ask_for_index(channel))
@@ -104,7 +104,7 @@ def _leave_decks(assignment: Assignment, setup: Setup) -> None:
             draft.replace(assignment.folder / DECKS_FILE)
 
 
-def _prepare_process(setup: Setup, channel: Channel, dumps_fd: int, forked_from_task: bool) -> None:
+def _prepare_process(setup: Setup, dumps_fd: int, forked_from_task: bool) -> None:
     sys.argv[:] = setup.argv
     if setup.log_ranks is not None and forked_from_task:
         # A test runner or a notebook has put its own in their place.
@@ -115,7 +115,6 @@ def _prepare_process(setup: Setup, channel: Channel, dumps_fd: int, forked_from_
             stream.reconfigure(line_buffering=True)
     # The task is defined again in every worker, and its warnings have been given.
     warnings.simplefilter("ignore", ConfigWarning)
-    signals.note_stop_signals(lambda name: channel.send(Signalled(name)))
     with contextlib.suppress(OSError):
         # In a small pod the agent is about as large, and it can say what happened only if the kernel picks a worker.
         score = Path("/proc/self/oom_score_adj")

@@ -45,6 +45,13 @@ class Signalled(Message):
 
 
 @dataclass(frozen=True)
+class DefersSigterm(Message):
+    """Whether the worker has no handler of its own, and yet would only note a SIGTERM."""
+
+    is_deferring: bool
+
+
+@dataclass(frozen=True)
 class CallsShouldStop(Message):
     pass
 

@@ -4,33 +4,80 @@ from __future__ import annotations
 
 import os
 import signal
+import threading
 from collections.abc import Callable
 from typing import Any
 
 from ..core import _cpython
+from ..core.protocol import Message
+from .protocol import DefersSigterm, Signalled
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 noted: list[int] = []
 
 
-def note_stop_signals(note: Callable[[str], None]) -> None:
-    pid = os.getpid()
+class _Noting:
+    def __init__(self, handler: Any, note: Callable[[int], None]) -> None:
+        self.handler = handler
+        self._note = note
 
-    class Noting:
-        def __init__(self, handler: Callable) -> None:
-            self.handler = handler
-
-        def __call__(self, number: int, frame: Any) -> None:
-            if os.getpid() == pid:
-                noted.append(number)
-                note(signal.Signals(number).name)
+    def __call__(self, number: int, frame: Any) -> None:
+        self._note(number)
+        if callable(self.handler):
             self.handler(number, frame)
 
-    def wrap(number: int, handler: Any) -> Any:
-        return Noting(handler) if number in _STOP_SIGNALS and callable(handler) else handler
 
-    def unwrap(handler: Any) -> Any:
-        return handler.handler if isinstance(handler, Noting) else handler
+def _unwrap(handler: Any) -> Any:
+    return handler.handler if isinstance(handler, _Noting) else handler
 
-    _cpython.route_signal_handlers(wrap, unwrap)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+class StopSignals:
+    def __init__(self, tell_agent: Callable[[Message], None]) -> None:
+        self._tell_agent = tell_agent
+        self._pid = os.getpid()
+        self._may_defer = False
+        self._is_deferring = False
+        self._masks = threading.local()
+        _cpython.route_signal_handlers(self._wrap, _unwrap)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def defer_sigterm(self) -> None:
+        """From now on a SIGTERM with no handler is only noted. `signal.getsignal` shows no change."""
+        if os.getpid() != self._pid or not _is_main_thread():
+            return
+        self._may_defer = True
+        os.register_at_fork(before=self._block, after_in_parent=self._unblock, after_in_child=self._reset_in_child)
+        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def _note(self, number: int) -> None:
+        if os.getpid() == self._pid:
+            noted.append(number)
+            self._tell_agent(Signalled(signal.Signals(number).name))
+
+    def _wrap(self, number: int, handler: Any) -> Any:
+        if number == signal.SIGTERM and self._may_defer and _is_main_thread():
+            # A handler that puts the default back, and then signals its own process, means to die.
+            self._is_deferring = handler == signal.SIG_DFL and not noted
+            self._tell_agent(DefersSigterm(self._is_deferring))
+            if self._is_deferring:
+                return _Noting(handler, self._note)
+        return _Noting(handler, self._note) if number in _STOP_SIGNALS and callable(handler) else handler
+
+    def _block(self) -> None:
+        """Python forgets a signal that a child gets before it has run again, so it must wait for the default."""
+        self._masks.before_fork = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+    def _unblock(self) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._masks.before_fork)
+
+    def _reset_in_child(self) -> None:
+        self._may_defer = False
+        if self._is_deferring:
+            self._is_deferring = False
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        self._unblock()

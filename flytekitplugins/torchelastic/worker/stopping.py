@@ -11,11 +11,13 @@ from ..core.protocol import Counted, StopAt
 from ..errors import RetryableError
 from .channel import Channel
 from .protocol import CallsShouldStop, CountCalls, Stopped
+from .signals import StopSignals
 
 
 class Calls:
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Channel, signals: StopSignals) -> None:
         self._channel = channel
+        self._signals = signals
         self._lock = threading.RLock()
         self._count = 0
         self._stop_at = math.inf
@@ -26,6 +28,7 @@ class Calls:
             if self._count == 1:
                 threading.Thread(target=self._agree, name="elastic-stop", daemon=True).start()
                 self._channel.send(CallsShouldStop())
+                self._signals.defer_sigterm()
             if self._count == self._stop_at:
                 self._channel.send(Stopped())
             return self._count >= self._stop_at
@@ -58,7 +61,7 @@ _calls: Calls | None = None
 
 def enter(channel: Channel) -> Calls:
     global _calls
-    _calls = Calls(channel)
+    _calls = Calls(channel, StopSignals(channel.send))
     return _calls
 
 
