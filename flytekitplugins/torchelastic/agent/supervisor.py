@@ -9,7 +9,17 @@ from collections.abc import Callable
 from ..core.concurrency import Changes, Clock, Shutdown, first
 from ..core.log import log
 from ..core.network import Connection
-from ..core.protocol import FlytekitIndex, IndexWanted, Message, Reported, StartRound, StopAt, StopReason, StopRound
+from ..core.protocol import (
+    FlytekitIndex,
+    IndexWanted,
+    Message,
+    NoMoreSaves,
+    Reported,
+    StartRound,
+    StopAt,
+    StopReason,
+    StopRound,
+)
 from ..core.records import Kind, Loss, Report
 from ..core.settings import REMINDER_INTERVAL, Settings
 from .interfaces import Launcher, WorkerGroup
@@ -79,6 +89,7 @@ class Supervisor:
         # That is no reason to cut this pod's own save short.
         if not self._has_index():
             self.group.tell(FlytekitIndex(error="this node has lost the controller"))
+        self.group.tell(NoMoreSaves(0, "this node has lost the controller"))
         await self._stop(self.group, is_alone=True)
 
     def _must_stop(self) -> bool:

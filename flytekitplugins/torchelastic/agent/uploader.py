@@ -42,6 +42,7 @@ class Uploader:
         """By number and rank, those that have not been announced."""
         self._announced = 0
         self._returned: set[int] = set()
+        self._stopped: set[int] = set()
         self._is_closed = False
         self._notices: dict[str, Noticed] = {}
         """Those that have not been announced."""
@@ -65,12 +66,17 @@ class Uploader:
         self._returned.add(rank)
         self._changes.notify()
 
+    def note_stop(self, rank: int) -> None:
+        """It has exited in a stop, while others may wait for their save."""
+        self._stopped.add(rank)
+        self._changes.notify()
+
     def _missing(self) -> set[int]:
         """The ranks that have not made the next save."""
         return self._ranks - self._saves[self._announced + 1].keys()
 
     def _never_saving(self) -> set[int]:
-        return set() if self._is_closed else self._missing() & self._returned
+        return set() if self._is_closed else self._missing() & (self._returned | self._stopped)
 
     async def changed(self) -> None:
         await self._changes.until(lambda: not self._missing() or self._never_saving() or self._notices)
@@ -85,11 +91,18 @@ class Uploader:
             self._announced = number
         if ranks := self._never_saving():
             self._is_closed = True
-            reason = f"{text.ranks(ranks)} returned without saving it. Every rank must call save_checkpoint"
-            news.append(NoMoreSaves(self._announced, f"{reason}, with None if it has nothing to add", is_misuse=True))
+            news.append(self._refusal(ranks))
         news += self._notices.values()
         self._notices = {}
         return news
+
+    def _refusal(self, ranks: set[int]) -> NoMoreSaves:
+        if not ranks & self._returned:
+            return NoMoreSaves(self._announced, f"{text.ranks(ranks)} stopped without saving it")
+        reason = (
+            f"{text.ranks(ranks & self._returned)} returned without saving it. Every rank must call save_checkpoint"
+        )
+        return NoMoreSaves(self._announced, f"{reason}, with None if it has nothing to add", is_misuse=True)
 
     def _finish_copy(self, checkpoint: str) -> dict[str, int]:
         self._copies.drop_spare()

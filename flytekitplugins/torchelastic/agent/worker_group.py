@@ -137,6 +137,8 @@ class Workers:
                     worker.exit = exits[worker.pid]
                     self._announce()
                 self._judge(worker)
+                if self._callers and not worker.is_alive:
+                    self._uploads.note_stop(worker.rank)
             if self._programs and not any(map(processes.is_running, self._programs)):
                 self._programs = []
                 self._announce()

@@ -73,8 +73,7 @@ def main(
             ending.end_copy(None)
         channel.send(Returned(has_result=outputs is not None))
         ending.clean_up(joins_threads=True)
-        if not stopping.has_stopped():
-            saver.finish()
+        saver.finish()
         ending.await_writers(outputs or [])
         _torch.synchronize_gpus()
         channel.send(Outcome(None, probe.stop()))

@@ -37,7 +37,12 @@ class _Save(Future):
         self.number = number
         self.step = step
         self.is_seen = False
+        self.has_callbacks = False
         self.set_running_or_notify_cancel()
+
+    def add_done_callback(self, fn: Callable[[Any], object]) -> None:
+        self.has_callbacks = True
+        super().add_done_callback(fn)
 
     def result(self, timeout: float | None = None) -> Any:
         self.exception(timeout)
@@ -73,6 +78,8 @@ class Saver:
         self._lock = threading.RLock()
         self._is_saving = False
         self._last: _Save | None = None
+        self._followers: list[threading.Thread] = []
+        """They run the callbacks of the saves' Futures."""
         self._saved_series: set[str | None] = set()
 
     def warn(self, topic: str, message: str) -> None:
@@ -132,7 +139,9 @@ class Saver:
             raise
         finally:
             self._last = save
-            threading.Thread(target=self._follow, args=[save], name="elastic-save", daemon=True).start()
+            follower = threading.Thread(target=self._follow, args=[save], name="elastic-save", daemon=True)
+            follower.start()
+            self._followers = [*filter(threading.Thread.is_alive, self._followers), follower]
             step_read = None if series in self._saved_series else self.storage.steps_read.get(series)
             self._saved_series.add(series)
             has_loaded = series in self.storage.loaded
@@ -203,11 +212,23 @@ class Saver:
             raise error
 
     def finish(self) -> None:
-        """A rank has not succeeded until its last save is stored, or it has been told why not."""
-        if self._last:
-            self._channel.send(AwaitsSave(True))
-            self._await_last("The task's end")
-            self._channel.send(AwaitsSave(False))
+        """A rank has not succeeded until its last save is stored, or it has been told why not.
+
+        After a stop it waits only for the sake of a callback, since its agent stores the save without it.
+        """
+        has_stopped = self._calls.has_stopped
+        awaited = None
+        # A callback may save again.
+        while (last := self._last) is not awaited:
+            awaited = last
+            is_left = has_stopped and not (last and last.has_callbacks)
+            if not is_left:
+                self._channel.send(AwaitsSave(True))
+                self._await_last("The task's end")
+                self._channel.send(AwaitsSave(False))
+            for follower in self._followers[:-1] if is_left else self._followers:
+                follower.join()
+        if not has_stopped:
             self._raise_unseen(Exception)
 
 
