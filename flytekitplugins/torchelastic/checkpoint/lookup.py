@@ -9,7 +9,7 @@ import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
-from ..core.blobs import ThreadedBlobs
+from ..core.blobs import Blobs, ThreadedBlobs
 from ..core.records import checkpoint_label
 from ..core.text import listing, natural, redact
 from . import attempts, catalog

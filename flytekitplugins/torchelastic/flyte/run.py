@@ -9,6 +9,7 @@ import shutil
 import sys
 import tempfile
 import time
+import weakref
 from pathlib import Path
 from typing import Any, cast
 
@@ -47,6 +48,7 @@ from .settings import in_pod, make_settings, node_name
 
 _BLOB_CLIENTS = {"s3": "s3fs", "gs": "gcsfs", "abfs": "adlfs", "abfss": "adlfs"}
 _AMPLE_MEMORY = 2 * 2**30
+_used_checkpoints: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 def run(task: Definition, inputs: dict[str, Any]) -> Any:
@@ -72,7 +74,7 @@ def _run(task: Definition, inputs: dict[str, Any], ctx: FlyteContext, guard: Res
     if not settings.in_pod:
         _check_local_size(settings.min_nodes, task.config.nproc_per_node)
     folder = Path(tempfile.mkdtemp(prefix="elastic-", dir=ctx.file_access.local_sandbox_dir))
-    checkpoints = checkpoint_prefix(ctx, ctx.user_space_params.output_metadata_prefix if settings.in_pod else folder)
+    checkpoints = _checkpoint_prefix(ctx, settings, folder)
     (folder / "downloads").mkdir()
     context = TaskContext.of(ctx, checkpoints, folder / "downloads", task.secrets, settings.join_timeout)
     with contextlib.ExitStack() as stack:
@@ -104,6 +106,18 @@ def _run(task: Definition, inputs: dict[str, Any], ctx: FlyteContext, guard: Res
         if settings.endpoint:
             node_thread.store({})
         raise
+
+
+def _checkpoint_prefix(ctx: FlyteContext, settings: Settings, folder: Path) -> str:
+    params = ctx.user_space_params
+    if settings.in_pod:
+        return checkpoint_prefix(ctx, params.output_metadata_prefix)
+    if _flytekit.checkpoint_paths(params)[0]:
+        # In a local run, flytekit gives all items of a map task one checkpoint.
+        if params.checkpoint in _used_checkpoints:
+            return str(folder / "checkpoints")
+        _used_checkpoints.add(params.checkpoint)
+    return checkpoint_prefix(ctx, folder)
 
 
 def _check_local_size(nodes: int, workers: int | str) -> None:

@@ -54,7 +54,8 @@ class StopSaves:
         if moment.step - latest.step > self._steps_a_call.get(series, 1) * (calls + 1):
             return (
                 f"The save of {label} comes after should_stop() turned true, only {calls} call(s) of it since step "
-                f"{latest.step}. If the loop was left early, the next round takes half a model for that step's. {_ADVICE}"
+                f"{latest.step}. If the loop was left early, the next round takes half a model for that step's. "
+                f"{_ADVICE}"
             )
         return None
 
