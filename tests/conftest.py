@@ -60,6 +60,12 @@ def elastic(define):
 
 
 @pytest.fixture
+def saving(elastic):
+    imports = "from flytekitplugins.torchelastic import get_checkpoint, save_checkpoint, should_stop\n"
+    return lambda body, *rest, **options: elastic(imports + textwrap.dedent(body), *rest, **options)
+
+
+@pytest.fixture
 def node(tmp_path):
     return Node(tmp_path / "node")
 

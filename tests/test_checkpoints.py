@@ -4,7 +4,6 @@ import re
 import signal
 import sys
 import tarfile
-import textwrap
 from pathlib import Path
 
 import pytest
@@ -13,7 +12,6 @@ from flytekitplugins.torchelastic import RetryableError, WorkerError, get_checkp
 from tests.harness import operator
 from tests.harness.flyte import ROOT, Attempt, wait_until
 
-IMPORT = "from flytekitplugins.torchelastic import get_checkpoint, save_checkpoint, should_stop\n"
 FSDP = """
 from torch.distributed.fsdp import fully_shard
 dist.init_process_group("gloo")
@@ -35,11 +33,6 @@ saved, uri = whole(), save_checkpoint(state, 1).result().uri
 step()
 return uri, saved, whole()
 """
-
-
-@pytest.fixture
-def saving(elastic):
-    return lambda body, *rest, **options: elastic(IMPORT + textwrap.dedent(body), *rest, **options)
 
 
 def test_fsdp2_loads_at_any_world_size_and_in_a_plain_model(saving):

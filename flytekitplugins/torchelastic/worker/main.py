@@ -72,6 +72,8 @@ def main(
         if os.getpid() != pid:
             ending.end_copy(None)
         channel.send(Returned(has_result=outputs is not None))
+        # Before the exit handlers, which close what a callback may need.
+        saver.await_callbacks()
         ending.clean_up(joins_threads=True)
         saver.finish()
         ending.await_writers(outputs or [])

@@ -32,12 +32,14 @@ _EVERY_RANK = "Every rank must call save_checkpoint, with None if it has nothing
 
 
 class _Save(Future):
-    def __init__(self, number: int, step: int) -> None:
+    def __init__(self, number: int, step: int, follow: Callable[[_Save], None]) -> None:
         super().__init__()
         self.number = number
         self.step = step
         self.is_seen = False
         self.has_callbacks = False
+        self.follower = threading.Thread(target=follow, args=[self], name="elastic-save", daemon=True)
+        """It sets the result, and so runs the callbacks."""
         self.set_running_or_notify_cancel()
 
     def add_done_callback(self, fn: Callable[[Any], object]) -> None:
@@ -78,8 +80,8 @@ class Saver:
         self._lock = threading.RLock()
         self._is_saving = False
         self._last: _Save | None = None
-        self._followers: list[threading.Thread] = []
-        """They run the callbacks of the saves' Futures."""
+        self._saves: list[_Save] = []
+        """The last one, and those whose callbacks may still run."""
         self._saved_series: set[str | None] = set()
 
     def warn(self, topic: str, message: str) -> None:
@@ -128,7 +130,7 @@ class Saver:
         return None
 
     def _save(self, state: Any, step: int, tag: str | None, series: str | None) -> _Save:
-        save = _Save(self._last.number + 1 if self._last else 1, step)
+        save = _Save(self._last.number + 1 if self._last else 1, step, self._follow)
         manifest = ""
         problem = ""
         try:
@@ -139,9 +141,8 @@ class Saver:
             raise
         finally:
             self._last = save
-            follower = threading.Thread(target=self._follow, args=[save], name="elastic-save", daemon=True)
-            follower.start()
-            self._followers = [*filter(threading.Thread.is_alive, self._followers), follower]
+            save.follower.start()
+            self._saves = [each for each in self._saves if each.follower.is_alive()] + [save]
             step_read = None if series in self._saved_series else self.storage.steps_read.get(series)
             self._saved_series.add(series)
             has_loaded = series in self.storage.loaded
@@ -211,25 +212,25 @@ class Saver:
             self._last.is_seen = True
             raise error
 
-    def finish(self) -> None:
-        """A rank has not succeeded until its last save is stored, or it has been told why not.
+    def await_callbacks(self) -> None:
+        """Those of the saves' Futures, which may save again."""
+        while waiting := [each for each in self._saves if each.has_callbacks and each.follower.is_alive()]:
+            if waiting[0] is self._last:
+                self._await_last_at_end()
+            waiting[0].follower.join()
 
-        After a stop it waits only for the sake of a callback, since its agent stores the save without it.
-        """
-        has_stopped = self._calls.has_stopped
-        awaited = None
-        # A callback may save again.
-        while (last := self._last) is not awaited:
-            awaited = last
-            is_left = has_stopped and not (last and last.has_callbacks)
-            if not is_left:
-                self._channel.send(AwaitsSave(True))
-                self._await_last("The task's end")
-                self._channel.send(AwaitsSave(False))
-            for follower in self._followers[:-1] if is_left else self._followers:
-                follower.join()
-        if not has_stopped:
+    def finish(self) -> None:
+        """A rank has not succeeded until its last save is stored, or it has been told why not."""
+        self.await_callbacks()
+        # After a stop the round is void, and the agent stores the save without this process.
+        if self._last and not self._calls.has_stopped:
+            self._await_last_at_end()
             self._raise_unseen(Exception)
+
+    def _await_last_at_end(self) -> None:
+        self._channel.send(AwaitsSave(True))
+        self._await_last("The task's end")
+        self._channel.send(AwaitsSave(False))
 
 
 def _no_checkpoint(step: int, problem: str, is_misuse: bool) -> Exception:
