@@ -23,6 +23,8 @@ from .restoring import Restorer
 from .saved import Mismatch, MissingKey, Sources
 from .targets import spans_of
 
+DOWNLOAD_PREFIX = "checkpoint-"
+
 
 class Checkpoint:
     """A checkpoint that is whole in the blob store. `get_checkpoint` gives one."""
@@ -122,9 +124,9 @@ class Checkpoint:
             return self._shared_folder(files, fill)
 
     def _shared_folder(self, files: Mapping[str, str], fill: Callable[[Path], None]) -> Path:
-        root = self._storage.shared or Path(tempfile.mkdtemp(prefix="checkpoint-"))
+        root = self._storage.shared or Path(tempfile.mkdtemp(prefix=DOWNLOAD_PREFIX))
         key = f"{self.uri} {sorted(files.items())}"
-        folder = root / f"checkpoint-{mark_of(root, key).name[:16]}"
+        folder = root / f"{DOWNLOAD_PREFIX}{mark_of(root, key).name[:16]}"
         if outside := [name for name in files if os.path.isabs(name) or ".." in name.split("/")]:
             raise ValueError(f"The checkpoint at {self.uri} names a file outside itself: {outside[0]}")
 

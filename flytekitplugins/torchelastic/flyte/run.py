@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import dataclasses
 import gc
@@ -36,7 +37,7 @@ from ..spec import pod, values
 from ..worker import serialization
 from ..worker.main import Invocation
 from ..worker.setup import RESULT_FILE, Result, Setup, exception_file
-from . import _flytekit, watching
+from . import _flytekit, downloads, watching
 from .context import TaskContext
 from .definition import Definition
 from .environment import share_machine, task_environment
@@ -79,6 +80,9 @@ def _run(task: Definition, inputs: dict[str, Any], ctx: FlyteContext, guard: Res
     context = TaskContext.of(ctx, checkpoints, folder / "downloads", task.secrets, settings.join_timeout)
     with contextlib.ExitStack() as stack:
         launchers = _launchers(task, Invocation(task.function, inputs), settings, environment, context, folder, stack)
+        if settings.in_pod:
+            # By then flytekit has uploaded the outputs.
+            atexit.register(downloads.remove_all, [each.folder for each in launchers])
         nodes = [(each.node, each) for each in launchers]
         if guard and settings.endpoint:
             node_thread = guard.join(settings, nodes)
@@ -264,7 +268,10 @@ def _conclude(
             shutil.rmtree(each, ignore_errors=True)
         raise error_of(history, state.settings) from cause
     result_file = files / RESULT_FILE
-    return _result(ctx, result_file) if task.has_outputs or result_file.exists() else None
+    outputs = _result(ctx, result_file) if task.has_outputs or result_file.exists() else None
+    if is_local:
+        downloads.remove_unused(folders, outputs)
+    return outputs
 
 
 def _result(ctx: FlyteContext, file: Path) -> Any:
