@@ -82,26 +82,6 @@ def test_fine_tuning_a_public_language_model():
     assert 1 < float(re.search(r"perplexity=([\d.]+)", output)[1]) < 1000
 
 
-@needs("accelerate")
-@pytest.mark.slow
-def test_the_recipe_for_accelerate_resumes_exactly(elastic):
-    recipe = re.search(r"## Accelerate.*?```python\n(.*?)```", (ROOT / "docs/frameworks.md").read_text(), re.S)[1]
-    start = """
-import accelerate, tempfile
-from flytekitplugins.torchelastic import get_checkpoint, save_checkpoint, should_stop
-accelerator, steps = accelerate.Accelerator(cpu=True), 300
-torch.manual_seed(rank)
-model = torch.nn.Linear(2, 1)
-model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
-def train_step(step):
-    assert attempt or step != crash or not get_checkpoint()
-    accelerator.backward(model(torch.randn(4, 2)).square().sum()), optimizer.step(), optimizer.zero_grad()
-"""
-    end = "assert start == 200 * attempt\nreturn model.module.weight[0].tolist()"
-    work = elastic(start + recipe + end, "list[float]", "crash: int", nnodes=2, max_restarts=1)
-    assert work(crash=250) == work(crash=0)
-
-
 @needs("torchvision")
 @pytest.mark.slow
 def test_resnet(tmp_path):

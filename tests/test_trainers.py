@@ -140,3 +140,25 @@ def test_a_trainer_of_lightnings_other_package_says_what_to_import_first(tmp_pat
     options = {"accelerator": "cpu", "max_steps": 1, "logger": False, "default_root_dir": tmp_path}
     with pytest.raises(TypeError, match="made for the other of the packages lightning and pytorch_lightning"):
         other.Trainer(callbacks=[FlyteCheckpoint()], **options).fit(BoringModel())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("library", "arguments", "starts"),
+    [
+        ("transformers", EPOCHS | {"num_train_epochs": 2}, [0, 0, 10, 7]),
+        ("lightning", {"monitor": "score"}, [0, 0, 7]),
+    ],
+    ids=["transformers", "lightning"],
+)
+def test_two_trainings_in_one_task_resume_each_from_its_own_series(elastic, tmp_path, library, arguments, starts):
+    for module in PRELOAD[library]:
+        pytest.importorskip(module)
+    body = f"""
+        from tests.harness import trainers
+        first = trainers.{library}(trainers.Faults(folder, []), series="first", **{arguments!r})
+        second = trainers.{library}(trainers.Faults(folder, [(7, "sigterm")]), series="second", **{arguments!r})
+        return first == second
+        """
+    assert elastic(body, "bool", "folder: str", nnodes=2, max_restarts=1)(folder=str(tmp_path))
+    assert [each["step"] for each in events(tmp_path, "began")] == starts

@@ -54,7 +54,7 @@ def weights(model):
     return own.tolist()
 
 
-def transformers(faults, peft=False, flytes_callback=False, fallback=None, own_handler=False, **arguments):
+def transformers(faults, peft=False, flytes_callback=False, fallback=None, own_handler=False, series=None, **arguments):
     import transformers
 
     from flytekitplugins.torchelastic.transformers import FlyteCheckpoint
@@ -78,9 +78,12 @@ def transformers(faults, peft=False, flytes_callback=False, fallback=None, own_h
     rows = [{"input_ids": each, "labels": each} for each in torch.randint(16, (48, 8))]
     fixed = {"use_cpu": True, "ddp_backend": "gloo", "per_device_train_batch_size": 4, "learning_rate": 0.05}
     args = transformers.TrainingArguments(
-        f"{flytekit.current_context().working_directory}/out", disable_tqdm=True, logging_steps=2, **fixed | arguments
+        f"{flytekit.current_context().working_directory}/out-{series}",
+        disable_tqdm=True,
+        logging_steps=2,
+        **fixed | arguments,
     )
-    callbacks = [checkpoints := FlyteCheckpoint(), Striker()]
+    callbacks = [checkpoints := FlyteCheckpoint(series=series), Striker()]
     callbacks += [transformers.integrations.FlyteCallback(save_log_history=False)] if flytes_callback else []
     trainer = transformers.Trainer(model, args, train_dataset=rows[:40], eval_dataset=rows[40:], callbacks=callbacks)
     trainer.train(resume_from_checkpoint=checkpoints.restore(fallback))

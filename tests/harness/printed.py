@@ -1,0 +1,143 @@
+"""What the docs' loops take for granted, with a kill in the first round and a stop in the second."""
+
+import os
+import signal
+import tempfile
+from datetime import timedelta
+
+import flytekit
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+from flytekitplugins.torchelastic import get_checkpoint, save_checkpoint, should_stop
+
+from .worker import await_stop_order
+
+
+class Noisy(TensorDataset):
+    def __getitem__(self, index):
+        return self.tensors[0][index] + torch.rand(4)
+
+
+class Reader:
+    def __init__(self, strikes):
+        """`strikes`: after how many steps of each round."""
+        self._round = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        self._steps_left = dict(enumerate(strikes)).get(self._round, -1)
+        self.steps_made = 0
+        self.names = {
+            "get_checkpoint": get_checkpoint,
+            "save_checkpoint": save_checkpoint,
+            "should_stop": should_stop,
+            "os": os,
+            "torch": torch,
+            "dist": dist,
+            "steps": 120,
+        }
+        os.chdir(flytekit.current_context().working_directory)
+
+    def count_step(self):
+        if self.steps_made == self._steps_left:
+            # So that the next round has something to resume from.
+            get_checkpoint()
+            dist.barrier()
+            if dist.get_rank() == 1:
+                os.kill(os.getpid(), signal.SIGTERM if self._round else signal.SIGKILL)
+            await_stop_order()
+        self.steps_made += 1
+
+    def run(self, source):
+        """The weights at the end."""
+        kinds = {"accelerator.": self._accelerate, "TrainingArguments": self._transformers, ".fit(": self._lightning}
+        next((kinds[word] for word in kinds if word in source), self._plain)(source)
+        exec(source, self.names)
+        models = self.names.get("models") or [self.names["model"]]
+        return [value for model in models for each in model.parameters() for value in each.flatten().tolist()]
+
+    def _plain(self, source):
+        def build(seed):
+            torch.manual_seed(seed)
+            dropout = torch.nn.Dropout(0.5 if "default_generator" in source else 0)
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(dropout, torch.nn.Linear(4, 1)))
+            torch.manual_seed(dist.get_rank())
+            return model, torch.optim.Adam(model.parameters())
+
+        def train_step(model, optimizer, batch):
+            self.count_step()
+            optimizer.zero_grad()
+            model(batch).square().mean().backward()
+            optimizer.step()
+
+        def batch_of(step):
+            return torch.rand(2, 4, generator=torch.Generator().manual_seed(2 * step + dist.get_rank()))
+
+        def loader(*arguments, **options):
+            return DataLoader(*arguments, **options, num_workers=1)
+
+        dist.init_process_group("gloo")
+        model, optimizer = build(0)
+        data = Noisy(torch.arange(45 * 64 * 4.0).view(-1, 4).sin())
+        self.names |= {"model": model, "optimizer": optimizer, "data": data, "epochs": 3, "resume_from": None}
+        self.names |= {"build": build, "train_step": train_step, "batch_of": batch_of}
+        self.names |= {"DataLoader": loader, "DistributedSampler": DistributedSampler}
+
+    def _accelerate(self, _):
+        import accelerate
+
+        def train_step(step):
+            self.count_step()
+            accelerator.backward(model(torch.randn(4, 2)).square().sum())
+            optimizer.step()
+            optimizer.zero_grad()
+
+        accelerator = accelerate.Accelerator(cpu=True)
+        torch.manual_seed(dist.get_rank())
+        model = torch.nn.Linear(2, 1)
+        model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
+        self.names |= {"accelerator": accelerator, "model": model, "train_step": train_step, "tempfile": tempfile}
+
+    def _transformers(self, _):
+        import transformers
+
+        reader = self
+
+        class Model(torch.nn.Linear):
+            def forward(self, rows):
+                reader.count_step()
+                return {"loss": super().forward(torch.dropout(rows, 0.5, True)).square().mean()}
+
+        def arguments(*given, **options):
+            return transformers.TrainingArguments(
+                *given, **options, use_cpu=True, ddp_backend="gloo", disable_tqdm=True
+            )
+
+        torch.manual_seed(0)
+        data = [{"rows": each} for each in torch.rand(80, 4)]
+        self.names |= {"model": Model(4, 1), "data": data, "Trainer": transformers.Trainer}
+        self.names["TrainingArguments"] = arguments
+
+    def _lightning(self, _):
+        import lightning
+
+        reader = self
+
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layers = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(4, 1))
+
+            def training_step(self, batch):
+                reader.count_step()
+                self.log("val_loss", loss := self.layers(batch).square().mean(), sync_dist=True)
+                return loss
+
+            def configure_optimizers(self):
+                return torch.optim.Adam(self.parameters())
+
+        def trainer(**options):
+            return lightning.Trainer(**options, accelerator="cpu", max_epochs=3, enable_progress_bar=False)
+
+        lightning.seed_everything(0)
+        self.names |= {"model": Model(), "loader": DataLoader(torch.rand(40, 4), 4, shuffle=True), "Trainer": trainer}
+        self.names |= {"DDPStrategy": lightning.pytorch.strategies.DDPStrategy, "timedelta": timedelta}
