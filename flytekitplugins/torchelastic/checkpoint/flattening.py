@@ -117,13 +117,15 @@ class Flattened:
         if position := self._positions.of(whole):
             item = replace(item, mesh=digest(position.to_json()))
             self.manifest.meshes[item.mesh] = position
-            # Within a mesh, the same shard is the same data.
+            # A load must know whether other meshes had the same.
             is_compared = whole.device_mesh.size() < self._ranks
         box = write_item.tensor_data.chunk
         key = (_view_of(data), item.mesh, is_shard) if _is_plain(data) else (name, str(box))
         if key not in self.values:
             value = self.values[key] = self._tensor_value(name, data, is_compared)
-            value.identity = f"{name} {item.dtype} {box} {value.digest or item.mesh or uuid.uuid4().hex}"
+            # Within a mesh, the same shard is the same data.
+            owner = (item.mesh or uuid.uuid4().hex) if is_shard else value.digest
+            value.identity = f"{name} {item.dtype} {box} {owner}"
         value = self.values[key]
         value.chunks.append((name, Chunk("", 0, list(box.offsets), list(box.sizes), value.digest if is_shard else "")))
         self.manifest.items.setdefault(name, item if is_shard else replace(item, digest=value.digest))
