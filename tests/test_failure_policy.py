@@ -20,6 +20,7 @@ from flytekitplugins.torchelastic.core.records import (
     StackDump,
 )
 from flytekitplugins.torchelastic.diagnosis import exceptions, failure, hang
+from flytekitplugins.torchelastic.diagnosis.failure import headline
 
 
 def closed(reports, first_faults=(), min_nodes=2):
@@ -131,3 +132,20 @@ def test_the_piece_of_a_password_that_a_library_quotes_is_hidden_too():
 )
 def test_a_port_is_no_password(message):
     assert text.redact(message) == message
+
+
+@pytest.mark.parametrize(
+    ("loss", "reason", "words"),
+    [
+        (Loss.PREEMPTED, StopReason.RESIZE, "Round 1 was preempted: node a was told to stop"),
+        (None, StopReason.RESIZE, "Round 1 ended for a resize."),
+        (Loss.DIED, StopReason.FAULT, "Round 1 failed: node a was lost"),
+    ],
+)
+def test_only_a_fault_is_called_a_failure(loss, reason, words):
+    stopped = Failure(Kind.STOPPED, "was told to stop by should_stop()", 1, "b")
+    reports = {"a": Report(loss), "b": Report(failures=[stopped])}
+    settings = SimpleNamespace(min_nodes=1, max_preemptions=None)
+    assert headline(failure_policy.close_round(Round(1, 2, 2, 0), reports, [("a", reason)], None, settings)).startswith(
+        words
+    )
