@@ -44,11 +44,14 @@ class Target:
     def chunks_read(self) -> list[Chunk]:
         return _dcp.chunks_read(self.reads, self.item)
 
-    def read(self, spans: _dcp.Spans) -> None:
-        values = {self.name: self.value}
-        _dcp.read_items(self.reads, values, {self.name: replace(self.item, chunks=self.chunks_read())}, spans)
+    @property
+    def key(self) -> str:
+        """Its name will not do: the settings of two groups may come from two ranks, under one name."""
+        return str(id(self))
+
+    def take(self, value: Any) -> None:
         if not self.item.dtype:
-            self.value = states.unmarked(values[self.name])
+            self.value = states.unmarked(value)
         if self.parts:
             found = dict(states.leaves(self.value))
             for keys, part in self.parts.items():
@@ -116,8 +119,10 @@ class Targets:
         """Once all have been added."""
         self._find_parts()
         self._set_shared_memory_aside()
+        by_key = {each.key: each for each in self._targets}
+        for read in _dcp.plan_reads(_values(self._targets), {key: each.item for key, each in by_key.items()}):
+            by_key[read.dest_index.fqn].reads.append(read)
         for target in self._targets:
-            target.reads = _dcp.plan_reads({target.name: target.value}, {target.name: target.item})
             _check_coverage(target)
 
     def _find_parts(self) -> None:
@@ -159,16 +164,26 @@ class Targets:
         spans = spans_of(paths)
         aside = [each for each in self._targets if not each.is_in_place]
         in_place = [each for each in self._targets if each.is_in_place]
-        for target in aside:
-            target.read(spans)
+        _read(aside, spans)
         for target in self._with_parts():
             if target.is_filled and not target.is_in_place:
                 filling.check(target.name, target.own, target.value, target.is_models)
         for regions in self._shared:
             _part_what_differs(regions)
         before_changes()
-        for target in in_place:
-            target.read(spans)
+        _read(in_place, spans)
+
+
+def _values(targets: list[Target]) -> dict[str, Any]:
+    return {each.key: each.value for each in targets}
+
+
+def _read(targets: list[Target], spans: _dcp.Spans) -> None:
+    values = _values(targets)
+    items = {each.key: replace(each.item, chunks=each.chunks_read()) for each in targets}
+    _dcp.read_items([read for each in targets for read in each.reads], values, items, spans)
+    for target in targets:
+        target.take(values[target.key])
 
 
 def _may_read_in_place(target: Target) -> bool:
