@@ -17,6 +17,7 @@ from . import state as states
 from .fresh import FreshState
 from .manifest import Item, Role
 from .models import Model
+from .pairing import Pairing, setting_names
 from .saved import Mismatch, MissingKey, Saved, Sources
 from .targets import ABSENT, Target, Targets
 
@@ -101,7 +102,8 @@ class Restorer:
         _, other = self._seen.setdefault(id(own), (own, saved))
         if other is saved:
             return False
-        ours, theirs = list(saved.items()), list(other.items())
+        ours = list(saved.items())
+        theirs = list(other.items())
         is_same = saved.keys == other.keys and [each.digest for each in ours] == [each.digest for each in theirs]
         if not any(states.is_object(leaf) for _, leaf in states.leaves(own)):
             return not is_same or _stored_tensors(ours) != _stored_tensors(theirs)
@@ -160,7 +162,7 @@ class Restorer:
         _check_class(own, saved)
         if isinstance(own, torch.nn.Module):
             return self._plan_model(Model(own), saved)
-        if isinstance(own, torch.optim.Optimizer) and optimizers.is_standard(saved):
+        if isinstance(own, torch.optim.Optimizer) and optimizers.is_standard(saved.versions[0].node):
             return self._plan_optimizer(own, saved)
         if isinstance(own, Iterable) and not isinstance(own, Mapping):
             self.loaders[saved.name] = None
@@ -212,7 +214,7 @@ class Restorer:
         return finish
 
     def _plan_optimizer(self, own: Any, saved: Saved) -> Finish:
-        pairing = optimizers.Pairing(own, saved, self._fresh.parameter_names, self._fresh.positions)
+        pairing = Pairing(own, saved, self._fresh.parameter_names, self._fresh.positions)
         groups = pairing.groups()
         by_key: dict[Any, Finish] = {}
         for each in (each for group in groups for each in group.parameters if each.state):
@@ -220,7 +222,7 @@ class Restorer:
             by_key[each.key] = self._plan(getattr(own, "state", {}).get(each.parameter, ABSENT), each.state, rules)
         other = pairing.other_state()
         by_key |= self._plan_each(other, [key for key in other.keys if not pairing.is_parameter(key)])
-        settings = [self._plan_each(each.settings, optimizers.setting_names(each.settings)) for each in groups]
+        settings = [self._plan_each(each.settings, setting_names(each.settings)) for each in groups]
         rest = self._plan_each(saved, [key for key in saved.keys if key not in ("state", "param_groups")])
 
         def finish() -> Any:

@@ -1,0 +1,205 @@
+"""Which saved state belongs to which of an optimizer's parameters, and which saved settings to which group."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ..core import text
+from .manifest import Item, Role
+from .optimizers import ParameterName, flat, is_standard, is_zero, keys_by_group, own_names, parameters_of, sizes_of
+from .saved import Mismatch, Saved, Version
+from .tensors import MeshPositions
+
+# Schedulers add these to a group, and torch's releases have added those, with defaults for older states.
+_ADDED_KEYS = {"params", "param_names", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
+_SWITCHES = {"foreach", "fused", "maximize", "capturable", "differentiable", "decoupled_weight_decay"}
+_WITH_OTHER_SHAPES = ("Adafactor", "LBFGS")
+
+
+class SavedParameter(NamedTuple):
+    parameter: Any
+    key: Any
+    """In the state that `load_state_dict` gets."""
+    state: Saved
+    """Empty if it has none."""
+    item_names: list[str]
+    """Those under which the parameter itself may have been saved."""
+
+    def is_own_piece(self, item: Item) -> bool:
+        """Whether this part of its state, in which the ranks differ, belongs to a parameter that did too."""
+        if not item.dtype or (not item.size and self.parameter.dim()):
+            return False
+        manifests = [each.manifest for each in self.state.versions]
+        for name in self.item_names:
+            found = [each.items.get(name) for each in manifests]
+            if found[0] and found[0].role is Role.REPLICA:
+                continue
+            if not all(each and each.digest for each in found) or len({each and each.digest for each in found}) > 1:
+                return True
+        return not self.item_names
+
+
+class SavedGroup(NamedTuple):
+    settings: Saved
+    """Empty for a group with no parameters that no rank had."""
+    parameters: list[SavedParameter]
+
+
+class Pairing:
+    """Finds the saved settings of each of an optimizer's groups, and the saved state of each parameter."""
+
+    def __init__(
+        self, optimizer: Any, saved: Saved, names: Mapping[Any, ParameterName], positions: MeshPositions
+    ) -> None:
+        self._optimizer = optimizer
+        self._names = names
+        self._positions = positions
+        self._saved = saved.where(lambda each: is_standard(each.node))
+        self._group_numbers = {
+            id(each.manifest): {key: number for number, group in enumerate(keys_by_group(each.node)) for key in group}
+            for each in self._saved.versions
+        }
+        self._is_partial = saved.name in saved.manifest.partial
+        self._local = set(parameters_of(optimizer.optim if is_zero(optimizer) else optimizer))
+        self._by_last_key: dict[Any, list[str]] = collections.defaultdict(list)
+        for name, item in saved.manifest.items.items():
+            self._by_last_key[item.path[-1]].append(name)
+
+    def groups(self) -> list[SavedGroup]:
+        groups = []
+        index = 0
+        for number, (group, keys) in enumerate(zip(self._optimizer.param_groups, self._saved_keys(), strict=True)):
+            listings = [self._listing(parameter, key) for parameter, key in zip(group["params"], keys, strict=True)]
+            parameters = []
+            for parameter, key, listing in zip(group["params"], keys, listings, strict=True):
+                item_names = [self._names[parameter].item] if parameter in self._names else self._by_last_key[key]
+                state = self._state(parameter, key, listing)
+                parameters.append(SavedParameter(parameter, index if isinstance(key, str) else key, state, item_names))
+                index += 1
+            groups.append(SavedGroup(self._settings(number, keys, listings), parameters))
+        return groups
+
+    def other_state(self) -> Saved:
+        """What an optimizer keeps among its parameters' states, for none of them."""
+        return self._saved.child("state")
+
+    def is_parameter(self, key: Any) -> bool:
+        return key in self._group_numbers[id(self._saved.manifest)]
+
+    def _saved_keys(self) -> list[list[Any]]:
+        """For each parameter, by group."""
+        saved = self._saved
+        first = keys_by_group(saved.versions[0].node)
+        own = own_names(self._optimizer, self._names)
+        # Groups that are made from sets have another order in each process.
+        if own and list(map(set, own)) == list(map(set, first)):
+            return own
+        if own and any(isinstance(key, str) for key in flat(first)):
+            saved.sources.require_all()
+        known = {key for each in self._group_numbers.values() for key in each}
+        is_divided = any(each.keys() != known for each in self._group_numbers.values())
+        is_named = all(isinstance(key, str) for key in known)
+        if own and is_divided and known.issuperset(flat(own)):
+            return own
+        if is_divided and (is_named or not self._has_mesh()) and not saved.sources.is_same_layout:
+            raise Mismatch(
+                f"the ranks that saved its {saved.name} had different parameters, and nothing tells which are this "
+                "rank's. Put the model into the state too, with the names that it had"
+            )
+        parameters = parameters_of(self._optimizer)
+        if parameters:
+            first = keys_by_group(self._nearest(saved, parameters[0]).versions[0].node)
+        sizes = [len(group["params"]) for group in self._optimizer.param_groups]
+        if sizes_of(first) != sizes:
+            raise Mismatch(f"its {saved.name} has groups of {sizes_of(first)} parameters, and this has {sizes}")
+        self._check_names(flat(first), parameters)
+        return first
+
+    def _has_mesh(self) -> bool:
+        return any(map(self._positions.of, parameters_of(self._optimizer)))
+
+    def _check_names(self, keys: list[Any], parameters: list[Any]) -> None:
+        """Positions decide, as in `load_state_dict`, unless a saved name is that of another parameter here."""
+        present = {each.in_optimizer for each in self._names.values()}
+        for key, parameter in zip(keys, parameters, strict=True):
+            name = self._names[parameter].in_optimizer if parameter in self._names else key
+            if key in present and key != name:
+                raise Mismatch(f"its {self._saved.name} has {key} in the place where this has {name}")
+
+    def _nearest(self, saved: Saved, parameter: Any) -> Saved:
+        """With the ranks first that were where this one is on the whole mesh."""
+        position = self._positions.of(parameter)
+        if position is None or saved.sources.is_same_layout:
+            return saved
+        return saved.sorted_by(lambda each: not all(map(position.agrees_with, each.manifest.meshes.values())))
+
+    def _number(self, version: Version, key: Any) -> int | None:
+        return self._group_numbers[id(version.manifest)].get(key)
+
+    def _listing(self, parameter: Any, key: Any) -> Saved:
+        """The ranks that had this parameter."""
+        listing = self._saved.where(lambda each: self._number(each, key) is not None)
+        if parameter in self._names:
+            item = self._names[parameter].item
+            listing = listing.where(lambda each: item in each.manifest.items) or listing
+        return self._nearest(listing, parameter)
+
+    def _state(self, parameter: Any, key: Any, listing: Saved) -> Saved:
+        state = listing.child("state").child(key)
+        is_firsts = bool(state) and state.manifest is listing.manifest
+        if self._is_partial and not is_firsts and parameter in self._local:
+            state.sources.require_all()
+        # A rank may have had no gradient for it.
+        had_none = not is_firsts and not self._is_partial and state.sources.is_same_layout
+        if had_none or parameter not in self._local:
+            return state.where(lambda _: False)
+        self._check_shapes(parameter, state)
+        return state
+
+    def _check_shapes(self, parameter: Any, state: Saved) -> None:
+        kind = type(self._optimizer)
+        if not kind.__module__.startswith("torch.optim.") or kind.__name__ in _WITH_OTHER_SHAPES:
+            return
+        for key in ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "prev", "ax"):
+            moment = state.child(key)
+            sizes = [item.size for item in map(moment.item_of, moment.versions) if item]
+            if any(sizes) and list(parameter.shape) not in sizes:
+                raise Mismatch(
+                    f"its {moment.name} has the shape {sizes[0]}, and this parameter has the shape "
+                    f"{list(parameter.shape)}"
+                )
+
+    def _settings(self, number: int, keys: list[Any], listings: list[Saved]) -> Saved:
+        if not keys:
+            return self._saved.child("param_groups").child(number)
+        found: dict[tuple, Saved] = {}
+        for key, listing in zip(keys, listings, strict=True):
+            found.setdefault((id(listing.manifest), self._number(listing.versions[0], key)), listing)
+        settings = [listing.child("param_groups").child(saved_number) for (_, saved_number), listing in found.items()]
+        if len(set(map(_fingerprint, settings))) > 1:
+            raise Mismatch(
+                f"its {self._saved.name} has different settings for {text.listing(list(map(str, keys)), 3)}, which "
+                "this has in one group"
+            )
+        self._check_settings(settings[0])
+        return settings[0]
+
+    def _check_settings(self, settings: Saved) -> None:
+        """For an optimizer that is not torch's, and a checkpoint that does not say whose state it has."""
+        own = getattr(self._optimizer, "defaults", {}).keys() - _ADDED_KEYS - _SWITCHES
+        saved = set(settings.keys) - _ADDED_KEYS - _SWITCHES
+        if own - saved and saved - own:
+            raise Mismatch(
+                f"its {self._saved.name} is of another kind, with the settings {sorted(saved - own)}, and this "
+                f"{type(self._optimizer).__name__} has {sorted(own - saved)}"
+            )
+
+
+def setting_names(settings: Saved) -> list[str]:
+    return [key for key in settings.keys if key not in ("params", "param_names")]
+
+
+def _fingerprint(settings: Saved) -> frozenset:
+    return frozenset((key, item.digest) for key in setting_names(settings) for item in settings.child(key).items())
