@@ -122,8 +122,8 @@ def test_a_password_in_a_url_is_hidden_whatever_it_has_unescaped(rest):
 
 
 def test_the_piece_of_a_password_that_a_library_quotes_is_hidden_too():
-    message = "s3://me:12345/wJalrXU/K7MDENG@bucket: the port 'wJalrXU' is no number"
-    assert text.redact(message) == "s3://me:[secret]@bucket: the port '[secret]' is no number"
+    message = "s3://a.b:12345/wJalrXU/K7MDENG@bucket: the port 'wJalrXU' is no number"
+    assert text.redact(message) == "s3://a.b:[secret]@bucket: the port '[secret]' is no number"
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,8 @@ _RANDOM = re.compile(r"(?=[A-Za-z0-9+/]*\d)(?=[A-Za-z0-9+/]*[A-Za-z])[A-Za-z0-9+
 _HOST_AND_PORT = r"(?:localhost|[^/\s:]*\.[^/\s:]*):\d{1,5}[/?#]"
 # A password may have any character unescaped, as a cloud's key has "/". One with a space must not look like a port.
 _PASSWORD = re.compile(
-    rf"(://(?!{_HOST_AND_PORT})[^/\s:\[]{{0,200}}:)((?:(?!://)\S){{1,200}}|(?!\d)(?:(?!://)[^@\n]){{1,200}})(?=@)"
+    rf"((?:(?<!http)(?<!https)://|://(?!{_HOST_AND_PORT}))[^/\s:\[]{{0,200}}:)"
+    rf"((?:(?!://)\S){{1,200}}|(?!\d)(?:(?!://)[^@\n]){{1,200}})(?=@)"
 )
 _IN_TEXT = [
     _PASSWORD,
