@@ -55,6 +55,12 @@ def test_a_stop_save_whose_step_jumps_is_doubted(start, earlier, moment, is_doub
     assert bool(saves.doubt(None, moment, moment.calls, {None})) == is_doubted
 
 
+def test_so_is_a_jump_after_the_stop_save_that_a_later_call_has_let_through():
+    saves = StopSaves()
+    saves.note_save(None, Moment(4, 4), may_be_stop_save=True)
+    assert saves.doubt(None, Moment(30, 6), 4, {None}) and not saves.doubt(None, Moment(6, 6), 4, {None})
+
+
 def test_a_stage_that_begins_after_a_bare_break_is_doubted():
     assert "may be unfinished" in StopSaves().doubt("second", Moment(1, 12), 11, {"first"})
     assert StopSaves().doubt("first", Moment(12, 12), 11, set()) is None

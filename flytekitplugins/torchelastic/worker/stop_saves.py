@@ -44,8 +44,6 @@ class StopSaves:
 
     def doubt(self, series: str | None, moment: Moment, stopped_at: int, known: Collection[str | None]) -> str | None:
         """Of a save after a stop that is not refused. `stopped_at` is the call that turned true."""
-        if series in self._stop_saves:
-            return None
         label = checkpoint_label(moment.step, None, series)
         if known and series not in known and moment.calls > stopped_at and not self._stop_saves:
             return f"The save of {label} begins a series after a stop. The stage before it may be unfinished. {_ADVICE}"
