@@ -339,3 +339,16 @@ def test_a_loader_at_another_world_size_gets_a_warning_though_its_ranks_were_lev
     assert "WARNING" not in capfd.readouterr().err
     node.checkpoint(0, 3).load(state)
     assert "loader says how far each of 2 rank(s) had read at step 1. With 3," in capfd.readouterr().err
+
+
+def test_a_key_that_only_another_rank_saved_changes_none_of_this_ranks_own(node):
+    def state(rank, has_more):
+        model = nn.ModuleDict({"layer": nn.Linear(1, 1), **({"head": nn.Linear(1, 1)} if has_more else {})})
+        return {
+            "model": model,
+            "x": {"rank": rank, "own": torch.rand(1), **({"ema": torch.rand(1)} if has_more else {})},
+        }
+
+    node.save(first := state(0, True), second := state(1, False))
+    node.checkpoint(1, 2).load(fresh := state(2, True))
+    assert is_as_saved(snapshot(fresh), {key: snapshot(first[key]) | snapshot(second[key]) for key in fresh})

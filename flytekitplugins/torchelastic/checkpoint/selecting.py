@@ -23,13 +23,12 @@ def of_kind(own: Any, saved: Saved) -> Saved:
     return saved.where(is_like) or saved
 
 
-def _with_most_names(saved: Saved, own: Mapping[Any, Any]) -> Saved:
-    """With the ranks first that had most of this one's tensors."""
+def _with_own_names(saved: Saved, own: Mapping[Any, Any]) -> Saved:
+    """The parts of an object's state belong together, so all come from ranks that had this one's tensors, if any did."""
     names = [flat_name(keys) for keys, each in states.leaves(own, saved.path) if is_tensor(each)]
-    if all(name in saved.manifest.items for name in names):
+    if saved.sources.is_same_layout and any(name in saved.manifest.items for name in names):
         return saved
-    containers = saved.where(saved.container_of)
-    return containers.sorted_by(lambda each: sum(name not in each.manifest.items for name in names))
+    return saved.where(lambda each: all(name in each.manifest.items for name in names)) or saved
 
 
 def _missing(saved: Saved, keys: list[Any]) -> MissingKey:
@@ -38,20 +37,20 @@ def _missing(saved: Saved, keys: list[Any]) -> MissingKey:
     return MissingKey(f"it has no {text.listing(names, 3)}, and its {saved.name} has {present}")
 
 
-def for_container(saved: Saved, own: Mapping[Any, Any], needs_all: bool) -> tuple[Saved, list[Any]]:
-    """`needs_all`: a tensor or object of its own that was not saved is an error, and is not just dropped."""
+def for_container(saved: Saved, own: Mapping[Any, Any], is_users: bool) -> tuple[Saved, list[Any]]:
+    """A tensor or object that was not saved is an error in the user's own container. An object's state drops it."""
     held = [key for key, each in own.items() if states.has_tensors_or_objects(each)]
     if not set(held) <= set(saved.keys):
         saved.sources.require_all()
-    if held and len(saved.versions) > 1:
-        saved = _with_most_names(saved, own)
+    if held and not is_users and len(saved.versions) > 1:
+        saved = _with_own_names(saved, own)
     keys = saved.keys
     has_moved = not set(held) <= set(keys) or (not saved.sources.is_same_layout and saved.is_divided)
     is_mapping = saved.container is not None and isinstance(saved.container.shell, Mapping)
     if held and has_moved and is_mapping and all(map(saved.child, held)):
         plain = [key for key in keys if not any(item.dtype for item in saved.child(key).items())]
         return saved, list(dict.fromkeys(held + plain))
-    if needs_all and (missing := set(held) - set(keys)):
+    if is_users and (missing := set(held) - set(keys)):
         raise _missing(saved, [key for key in held if key in missing])
     if saved.is_divided or not all(map(saved.container_of, saved.versions)):
         saved.note_difference()
@@ -62,7 +61,6 @@ def for_model(saved: Saved, own: Mapping[str, Any], own_code: tuple[str, ...]) -
     """Under the prefixes of `own_code`, the names need not be the model's."""
     if set(own) != set(saved.keys):
         saved.sources.require_all()
-        saved = _with_most_names(saved, own)
     # Ranks that hold different parts of a model, as a pipeline's stages do, may divide it differently now.
     unexpected = [] if saved.is_divided else [key for key in saved.keys if key not in own]
     children = {key: saved.child(key) for key in [*own, *unexpected]}
