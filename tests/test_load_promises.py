@@ -352,3 +352,22 @@ def test_a_key_that_only_another_rank_saved_changes_none_of_this_ranks_own(node)
     node.save(first := state(0, True), second := state(1, False))
     node.checkpoint(1, 2).load(fresh := state(2, True))
     assert is_as_saved(snapshot(fresh), {key: snapshot(first[key]) | snapshot(second[key]) for key in fresh})
+
+
+def test_a_metrics_totals_are_no_parameters_and_fused_layers_are(node):
+    class Metric(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.total = torch.rand(1)
+
+        def _save_to_state_dict(self, state, prefix, _):
+            state[f"{prefix}total"] = self.total.clone()
+
+        def _load_from_state_dict(self, state, prefix, *_):
+            self.total = state[f"{prefix}total"]
+
+    node.save(*(saved := [{"metric": Metric(), "model": hooked()} for _ in range(2)]))
+    node.checkpoint(0, 1).load(fresh := {"metric": Metric()})
+    assert fresh["metric"].total == saved[0]["metric"].total
+    with pytest.raises(ValueError, match="model.old.layer.weight outside DDP"):
+        node.checkpoint(0, 1).load({"model": hooked()})

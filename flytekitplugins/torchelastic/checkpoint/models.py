@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ..core import _torch
@@ -103,16 +103,23 @@ class Model:
         return tuple(self.saved_name(prefix) for prefix, each in self._submodules if _has_own_loading_code(each))
 
     def parameters_among(self, state: Mapping[str, Any]) -> set[str]:
-        """A hook may have made them anew, so they are the tensors that are nothing else."""
         import torch
 
-        buffers = {storage_of(each) for each in self.module.buffers()}
         tensors = {name: each for name, each in state.items() if torch.is_tensor(each)}
-        return {
-            name
-            for name, each in tensors.items()
-            if storage_of(each) not in buffers and not name.endswith(_torch.EXTRA_STATE)
-        }
+        parameters, left_out = self._found(self.module.named_parameters(remove_duplicate=False), tensors)
+        if not any(each.requires_grad for each in left_out):
+            return parameters
+        # A hook has made other tensors of them, under other names.
+        buffers, _ = self._found(self.module.named_buffers(remove_duplicate=False), tensors)
+        return {name for name in tensors.keys() - buffers if not name.endswith(_torch.EXTRA_STATE)}
+
+    def _found(self, named: Iterable[tuple[str, Any]], state: Mapping[str, Any]) -> tuple[set[str], list[Any]]:
+        """The state's names for these tensors, going by their names or their memory, and those that it lacks."""
+        own = {self.saved_name(name): each for name, each in named}
+        storages = set(map(storage_of, own.values()))
+        found = {name for name, each in state.items() if name in own or storage_of(each) in storages}
+        present = {storage_of(state[name]) for name in found}
+        return found, [each for name, each in own.items() if name not in state and storage_of(each) not in present]
 
     def replicas_among(self, state: Mapping[str, Any]) -> set[str]:
         """What DDP keeps equal on all ranks."""
