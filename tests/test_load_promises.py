@@ -371,3 +371,43 @@ def test_a_metrics_totals_are_no_parameters_and_fused_layers_are(node):
     assert fresh["metric"].total == saved[0]["metric"].total
     with pytest.raises(ValueError, match="model.old.layer.weight outside DDP"):
         node.checkpoint(0, 1).load({"model": hooked()})
+
+
+def stages(numbers, is_trained):
+    """Each stage's moments are its number."""
+    models = {f"stage{number}": nn.Linear(1, 1) for number in numbers}
+    optimizer = torch.optim.SGD([each for model in models.values() for each in model.parameters()], 1, 0.9)
+    for number, model in zip(numbers, models.values(), strict=True):
+        for each in model.parameters() if is_trained else ():
+            optimizer.state[each]["momentum_buffer"] = torch.full_like(each, number)
+    return models, optimizer
+
+
+@pytest.mark.parametrize("is_apart", [False, True])
+@pytest.mark.parametrize(
+    ("saved", "numbers", "ranks"),
+    [
+        ([[0, 2], [1, 3]], [0, 1], 2),
+        ([[0, 2], [1, 3]], [3], 4),
+        ([[0], [1]], [1, 0], 1),
+        ([[0], [1]], [1], 2),
+        ([[0, 1]], [1, 0], 1),
+    ],
+)
+def test_stages_that_only_their_keys_tell_apart_get_their_own_moments(node, saved, numbers, ranks, is_apart):
+    node.save(*(models | {"optimizer": optimizer} for models, optimizer in (stages(each, True) for each in saved)))
+    models, optimizer = stages(numbers, False)
+    checkpoint = node.checkpoint(0, ranks)
+    for state in [models, {"optimizer": optimizer}] if is_apart else [models | {"optimizer": optimizer}]:
+        checkpoint.load(state)
+    assert [optimizer.state[model.bias]["momentum_buffer"].item() for model in models.values()] == numbers
+
+
+def test_a_lazy_model_loads_with_its_optimizer(node):
+    saved, fresh = (
+        {"model": (model := nn.LazyLinear(2)), "optimizer": torch.optim.Adam(model.parameters())} for _ in "ab"
+    )
+    saved["model"](torch.ones(3)).sum().backward()
+    saved["optimizer"].step()
+    node.save(saved).load(fresh)
+    assert same(snapshot(fresh), snapshot(saved))

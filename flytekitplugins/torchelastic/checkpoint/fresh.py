@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 from . import optimizers, unwrapping
@@ -17,10 +17,11 @@ from .tensors import MeshPositions
 class FreshState:
     """Each object is asked for its own only once, since that may take a collective."""
 
-    def __init__(self, state: MutableMapping[Any, Any]) -> None:
+    def __init__(self, state: MutableMapping[Any, Any], known_names: Mapping[Any, optimizers.ParameterName]) -> None:
+        """`known_names` are from earlier loads, since an optimizer may be loaded after its model."""
         states.top_level_names(state)
         self.state = state
-        self.parameter_names = optimizers.parameter_names(state)
+        self.parameter_names = {**known_names, **optimizers.parameter_names(state)}
         self.positions = MeshPositions()
         self._states: dict[int, Any] = {}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import tempfile
 import time
@@ -33,6 +34,13 @@ class Checkpoint:
         self._stored = stored
         self._storage = storage
 
+    @functools.cached_property
+    def _parameter_names(self) -> Any:
+        """Of the models that have been loaded from it."""
+        from torch.utils.weak import WeakIdKeyDictionary
+
+        return WeakIdKeyDictionary()
+
     @property
     def step(self) -> int:
         self._storage.steps_read[self.series] = self._stored.step
@@ -62,12 +70,14 @@ class Checkpoint:
                 f"Checkpoint.load: state is of type {type(state).__name__}, not a dict. "
                 'For example: checkpoint.load({"model": model})'
             )
+        fresh = FreshState(state, self._parameter_names)
         with self._reading("Loaded") as reader:
             try:
-                restorer, sources = self._plan(reader, FreshState(state))
+                restorer, sources = self._plan(reader, fresh)
                 restorer.restore(reader.fetch(restorer.files()))
             except Mismatch as error:
                 raise ValueError(self._misfit(error)) from error.__cause__
+        self._parameter_names.update(fresh.parameter_names)
         self._warn_of_differences(list(sources.differing), sources.is_same_layout)
         self._warn_of_loaders(list(restorer.loaders))
 

@@ -39,12 +39,15 @@ def parameters_of(optimizer: Any) -> list[Any]:
     return [each for group in optimizer.param_groups for each in group["params"]]
 
 
-def own_names(optimizer: Any, names: Mapping[Any, ParameterName]) -> list[list[str]] | None:
-    """By group, if each parameter has one to itself."""
+def _saved_names(optimizer: Any, names: Mapping[Any, ParameterName]) -> list[list[str]] | None:
+    """By group. Where two models have a parameter of one name, the names begin with the models' keys."""
     parameters = parameters_of(optimizer)
-    if not parameters or len({names[each].in_optimizer for each in parameters if each in names}) < len(parameters):
+    if not parameters or not all(each in names for each in parameters):
         return None
-    return [[names[each].in_optimizer for each in group["params"]] for group in optimizer.param_groups]
+    groups = [[names[each] for each in group["params"]] for group in optimizer.param_groups]
+    if len({name.in_optimizer for name in flat(groups)}) == len(parameters):
+        return [[name.in_optimizer for name in group] for group in groups]
+    return [[name.item for name in group] for group in groups]
 
 
 def _state_dict(optimizer: Any) -> Any:
@@ -71,7 +74,7 @@ def is_standard(state: Any) -> bool:
 def named_state(optimizer: Any, names: Mapping[Any, ParameterName]) -> Any:
     """As `get_state_dict` has it. That would make a fresh optimizer take a step."""
     state = _state_dict(optimizer)
-    own = own_names(optimizer, names)
+    own = _saved_names(optimizer, names)
     if own is None or not is_standard(state) or sizes_of(keys_by_group(state)) != sizes_of(own):
         return state
     keys = dict(zip(flat(keys_by_group(state)), flat(own), strict=True))

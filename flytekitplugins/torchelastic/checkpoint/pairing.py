@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..core import text
+from .filling import is_tensor
 from .manifest import Item, Role
-from .optimizers import ParameterName, flat, is_standard, is_zero, keys_by_group, own_names, parameters_of, sizes_of
+from .optimizers import ParameterName, flat, is_standard, is_zero, keys_by_group, parameters_of, sizes_of
 from .saved import Mismatch, Saved, Version
 from .tensors import MeshPositions
 
@@ -29,7 +30,8 @@ class SavedParameter(NamedTuple):
 
     def is_own_piece(self, item: Item) -> bool:
         """Whether this part of its state, in which the ranks differ, belongs to a parameter that did too."""
-        if not item.dtype or (not item.size and self.parameter.dim()):
+        is_scalar = is_tensor(self.parameter) and not self.parameter.dim()
+        if not item.dtype or not (item.size or is_scalar):
             return False
         manifests = [each.manifest for each in self.state.versions]
         for name in self.item_names:
@@ -57,6 +59,7 @@ class Pairing:
         self._names = names
         self._positions = positions
         self._saved = saved.where(lambda each: is_standard(each.node))
+        self._versions = self._saved.versions
         self._group_numbers = {
             id(each.manifest): {key: number for number, group in enumerate(keys_by_group(each.node)) for key in group}
             for each in self._saved.versions
@@ -90,27 +93,50 @@ class Pairing:
 
     def _saved_keys(self) -> list[list[Any]]:
         """For each parameter, by group."""
-        saved = self._saved
-        first = keys_by_group(saved.versions[0].node)
-        own = own_names(self._optimizer, self._names)
+        groups = [group["params"] for group in self._optimizer.param_groups]
+        if any(
+            self._names[each].item not in self._saved.manifest.items for each in flat(groups) if each in self._names
+        ):
+            self._saved.sources.require_all()
+        named = [[self._saved_name(each) for each in group] for group in groups]
+        listings = [self._listing(each, key) for each, key in zip(flat(groups), flat(named), strict=True)]
+        if not listings or not all(listings):
+            return self._keys_by_position()
         # Groups that are made from sets have another order in each process.
-        if own and list(map(set, own)) == list(map(set, first)):
-            return own
-        if own and any(isinstance(key, str) for key in flat(first)):
-            saved.sources.require_all()
-        known = {key for each in self._group_numbers.values() for key in each}
-        is_divided = any(each.keys() != known for each in self._group_numbers.values())
-        is_named = all(isinstance(key, str) for key in known)
-        if own and is_divided and known.issuperset(flat(own)):
-            return own
-        if is_divided and (is_named or not self._has_mesh()) and not saved.sources.is_same_layout:
+        is_one_ranks = len({id(each.manifest) for each in listings}) == 1
+        counts = list(map(collections.Counter, keys_by_group(listings[0].versions[0].node)))
+        if is_one_ranks and list(map(collections.Counter, named)) == counts:
+            return named
+        self._saved.sources.require_all()
+        is_divided = self._is_divided() or any(len(each.versions) < len(self._saved.versions) for each in listings)
+        places = {(key, id(each.manifest)) for key, each in zip(flat(named), listings, strict=True)}
+        return named if is_divided and len(places) == len(listings) else self._keys_by_position()
+
+    def _saved_name(self, parameter: Any) -> str | None:
+        if parameter not in self._names:
+            return None
+        name = self._names[parameter]
+        return name.item if self._listing(parameter, name.item) else name.in_optimizer
+
+    def _is_divided(self) -> bool:
+        return len({frozenset(each) for each in self._group_numbers.values()}) > 1
+
+    def _keys_by_position(self) -> list[list[Any]]:
+        parameters = parameters_of(self._optimizer)
+        is_named = any(isinstance(key, str) for key in self._group_numbers[id(self._saved.manifest)])
+        if is_named and all(each in self._names for each in parameters):
+            self._saved.sources.require_all()
+        saved = self._saved
+        for parameter in parameters:
+            saved = self._with_item(saved, parameter)
+        is_unknown = self._is_divided() and (is_named or not self._has_mesh()) and not saved.sources.is_same_layout
+        if is_unknown or not saved:
             raise Mismatch(
                 f"the ranks that saved its {saved.name} had different parameters, and nothing tells which are this "
                 "rank's. Put the model into the state too, with the names that it had"
             )
-        parameters = parameters_of(self._optimizer)
-        if parameters:
-            first = keys_by_group(self._nearest(saved, parameters[0]).versions[0].node)
+        self._saved = self._nearest(saved, parameters[0]) if parameters else saved
+        first = keys_by_group(self._saved.versions[0].node)
         sizes = [len(group["params"]) for group in self._optimizer.param_groups]
         if sizes_of(first) != sizes:
             raise Mismatch(f"its {saved.name} has groups of {sizes_of(first)} parameters, and this has {sizes}")
@@ -122,11 +148,10 @@ class Pairing:
 
     def _check_names(self, keys: list[Any], parameters: list[Any]) -> None:
         """Positions decide, as in `load_state_dict`, unless a saved name is that of another parameter here."""
-        present = {each.in_optimizer for each in self._names.values()}
+        present = {name for each in self._names.values() for name in each}
         for key, parameter in zip(keys, parameters, strict=True):
-            name = self._names[parameter].in_optimizer if parameter in self._names else key
-            if key in present and key != name:
-                raise Mismatch(f"its {self._saved.name} has {key} in the place where this has {name}")
+            if key in present and parameter in self._names and key not in (name := self._names[parameter]):
+                raise Mismatch(f"its {self._saved.name} has {key} in the place where this has {name.in_optimizer}")
 
     def _nearest(self, saved: Saved, parameter: Any) -> Saved:
         """With the ranks first that were where this one is on the whole mesh."""
@@ -141,10 +166,14 @@ class Pairing:
     def _listing(self, parameter: Any, key: Any) -> Saved:
         """The ranks that had this parameter."""
         listing = self._saved.where(lambda each: self._number(each, key) is not None)
-        if parameter in self._names:
-            item = self._names[parameter].item
-            listing = listing.where(lambda each: item in each.manifest.items) or listing
-        return self._nearest(listing, parameter)
+        return self._nearest(self._with_item(listing, parameter), parameter)
+
+    def _with_item(self, saved: Saved, parameter: Any) -> Saved:
+        """The ranks that saved the parameter itself, unless none did."""
+        item = self._names[parameter].item if parameter in self._names else None
+        if not any(item in each.manifest.items for each in self._versions):
+            return saved
+        return saved.where(lambda each: item in each.manifest.items)
 
     def _state(self, parameter: Any, key: Any, listing: Saved) -> Saved:
         state = listing.child("state").child(key)
@@ -160,7 +189,8 @@ class Pairing:
 
     def _check_shapes(self, parameter: Any, state: Saved) -> None:
         kind = type(self._optimizer)
-        if not kind.__module__.startswith("torch.optim.") or kind.__name__ in _WITH_OTHER_SHAPES:
+        is_known = kind.__module__.startswith("torch.optim.") and kind.__name__ not in _WITH_OTHER_SHAPES
+        if not is_known or not is_tensor(parameter):
             return
         for key in ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "prev", "ax"):
             moment = state.child(key)

@@ -105,7 +105,7 @@ class Targets:
         dtype = getattr(torch, item.dtype)
         is_tensor = filling.is_tensor(own) and not own.is_meta
         like = own if like is None and is_tensor else like
-        if torch.is_tensor(like) and like.dim() and list(like.shape) == item.size and like.layout == torch.strided:
+        if filling.is_tensor(like) and like.dim() and list(like.shape) == item.size and like.layout == torch.strided:
             return torch.empty_like(like, dtype=dtype)
         mesh = like.device_mesh if is_dtensor(like) else self._mesh
         if mesh is None or mesh.ndim != len(item.sharding) or (is_tensor and not is_dtensor(own)):
