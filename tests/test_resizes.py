@@ -16,7 +16,8 @@ ONE_NAME = STAGES | {"kind": "stages_of_one_name"}
 OWN_MESHES = {"kind": "experts_on_meshes_of_their_own"}
 SHARDED_STAGES = {"kind": "sharded_stages", "stage": 2, "shard": -1}
 PLAIN = {"kind": "plain"}
-ALWAYS = [STAGES, STAGES | {"app": True}, SHARDED_STAGES, EXPERTS, HSDP, TP, TP_AND_FSDP, ZERO]
+MIXED = EXPERTS | {"kind": "experts_and_dense_layers", "app": "StateDicts"}
+ALWAYS = [MIXED, STAGES, STAGES | {"app": "AppState"}, SHARDED_STAGES, EXPERTS, HSDP, TP, TP_AND_FSDP, ZERO]
 ANY_SIZE = [
     *((each, each, "right") for each in ALWAYS),
     *((each, PLAIN, "right") for each in (STAGES, SHARDED_STAGES, HSDP, TP, TP_AND_FSDP, ZERO)),

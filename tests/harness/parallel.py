@@ -65,6 +65,12 @@ def experts(**sizes):
     return expert_on(mesh["part"]), mesh.get_local_rank("expert")
 
 
+def experts_and_dense_layers(**sizes):
+    model, expert = experts(**sizes)
+    model.shared = fully_shard(layers([0]), mesh=mesh_of(everyone=-1))
+    return model, expert
+
+
 def experts_on_meshes_of_their_own():
     meshes = [DeviceMesh("cpu", half) for half in torch.arange(dist.get_world_size()).chunk(2)]
     expert = 2 * dist.get_rank() // dist.get_world_size()
@@ -109,7 +115,17 @@ class AppState:
         set_state_dict(self.model, self.optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
 
 
+class StateDicts(AppState):
+    def state_dict(self):
+        return {"optimizer": self.optimizer.state_dict(), "model": self.model.state_dict()}
+
+    def load_state_dict(self, state):
+        self.model.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+
+
 def wholes(name, owner, shape):
+    owner = 0 if name.startswith("shared") else owner
     generator = torch.Generator().manual_seed(zlib.crc32(f"{name.removeprefix('module.')} {owner}".encode()))
     return torch.rand(2, *shape, generator=generator)
 
@@ -121,14 +137,19 @@ def like(parameter, whole):
     return torch.empty_like(parameter).copy_(replicated)
 
 
-def build(kind, zero=False, app=False, **sizes):
+def build(kind, zero=False, app=None, **sizes):
     model, owner = globals()[kind](**sizes)
     if zero:
         optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
     else:
         optimizer = torch.optim.Adam(model.parameters())
-    state = {"app": AppState(model, optimizer)} if app else {"model": model, "optimizer": optimizer}
+    state = {"app": globals()[app](model, optimizer)} if app else {"model": model, "optimizer": optimizer}
     return state, model, optimizer.optim if zero else optimizer, owner
+
+
+def step_of(state, owner):
+    """In an object's own state, nothing says whose count it is."""
+    return torch.tensor(1.0 if "app" in state else 1.0 + owner)
 
 
 def save(kind, **options):
@@ -137,7 +158,7 @@ def save(kind, **options):
         weights, moment = (like(parameter, each) for each in wholes(name, owner, parameter.shape))
         parameter.detach().copy_(weights)
         if any(parameter is each for each in optimizer.param_groups[0]["params"]):
-            optimizer.state[parameter] = {"step": torch.tensor(1.0 + owner), "exp_avg": moment, "exp_avg_sq": moment}
+            optimizer.state[parameter] = {"step": step_of(state, owner), "exp_avg": moment, "exp_avg_sq": moment}
     return save_checkpoint(state, 1, tag=repr((kind, options))).result().uri
 
 
@@ -157,7 +178,9 @@ def load(uri, kind, **options):
         pairs = [(parameter, weights)]
         if any(parameter is each for each in optimizer.param_groups[0]["params"]):
             own = optimizer.state[parameter]
-            pairs += [(own["exp_avg"], moment), (own["step"], torch.tensor(1.0 + owner))]
+            pairs += [(own["exp_avg"], moment), (own["step"], step_of(state, owner))]
+            if getattr(own["exp_avg"], "device_mesh", None) != getattr(parameter, "device_mesh", None):
+                verdict = "wrong"
         for found, expected in pairs:
             if not torch.equal(found.full_tensor() if isinstance(found, DTensor) else found, expected):
                 verdict = "wrong"

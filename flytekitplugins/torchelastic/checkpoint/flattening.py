@@ -10,7 +10,7 @@ from typing import Any
 from . import _dcp
 from . import state as states
 from .manifest import Chunk, Item, Manifest, Role
-from .tensors import MeshPositions, as_bytes, digest
+from .tensors import MeshPositions, as_bytes, digest, sharding_of
 from .unwrapping import Unwrapped
 
 _ROW = 2**16
@@ -109,7 +109,7 @@ class Flattened:
             [],
             dtype=str(data.dtype).removeprefix("torch."),
             size=list(write_item.tensor_data.size),
-            sharding=[getattr(each, "dim", None) for each in placements],
+            sharding=list(sharding_of(whole)),
             role=self._roles.get(name, Role.OTHER),
         )
         is_shard = write_item.type.name == "SHARD"

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 from . import optimizers, unwrapping
 from . import state as states
-from .manifest import MeshPosition
+from .manifest import Item, MeshPosition
 from .models import Model
 from .targets import ABSENT
-from .tensors import MeshPositions
+from .tensors import MeshPositions, is_dtensor, sharding_of
 
 
 class FreshState:
@@ -39,16 +40,37 @@ class FreshState:
                     self._states[id(value)] = unwrapping.state_of(value)
         return self._states[id(value)]
 
-    def mesh_positions(self) -> list[MeshPosition]:
+    @functools.cached_property
+    def dtensors(self) -> dict[tuple, Any]:
+        """One for each mesh, shape and sharding."""
         import torch
 
         tensors = list(self.parameter_names)
         for _, leaf in states.leaves(self.state):
             if isinstance(leaf, torch.optim.Optimizer):
-                tensors += [each for group in leaf.param_groups for each in group["params"]]
+                tensors += optimizers.parameters_of(leaf)
             elif states.is_stateful(leaf) and not isinstance(leaf, torch.nn.Module):
                 tensors += [each for _, each in states.leaves(self.state_of(leaf))]
             else:
                 tensors.append(leaf)
-        found = {id(each): each for each in map(self.positions.of, tensors) if each}
-        return list(found.values())
+        return {(each.device_mesh, tuple(each.shape), sharding_of(each)): each for each in filter(is_dtensor, tensors)}
+
+    @functools.cached_property
+    def meshes(self) -> dict[Any, MeshPosition]:
+        return {each.device_mesh: position for each in self.dtensors.values() if (position := self.positions.of(each))}
+
+    def dtensor_like(self, item: Item, saved: MeshPosition | None) -> Any:
+        """For a DTensor that the state does not have yet: one on the mesh that stands for its own, if just one does."""
+        meshes = [mesh for mesh in self.meshes if mesh.ndim == len(item.sharding)]
+        if saved and len(self.meshes) > 1:
+            same = [mesh for mesh in meshes if self.meshes[mesh] == saved]
+            meshes = same or [mesh for mesh in meshes if self.meshes[mesh].spanned == saved.spanned]
+        if len(meshes) != 1:
+            return None
+        alike = self.dtensors.get((meshes[0], tuple(item.size), tuple(item.sharding)))
+        if alike is not None:
+            return alike
+        from torch.distributed import tensor
+
+        placements = [tensor.Replicate() if dim is None else tensor.Shard(dim) for dim in item.sharding]
+        return tensor.empty(item.size, device_mesh=meshes[0], placements=placements)

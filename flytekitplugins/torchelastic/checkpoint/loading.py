@@ -194,7 +194,7 @@ class Checkpoint:
 
 
 def _has_other_mesh(own: Manifest, fresh: FreshState) -> bool:
-    positions = fresh.mesh_positions() if own.meshes else []
+    positions = list(fresh.meshes.values()) if own.meshes else []
     return bool(positions) and not any(each.has_whole_of(saved) for each in positions for saved in own.meshes.values())
 
 

@@ -39,6 +39,10 @@ class MeshPosition(Record):
     coordinates: dict[str, int]
     """Along the dimensions that it does not span."""
 
+    @property
+    def spanned(self) -> list[str]:
+        return [name for name in self.whole if name not in self.coordinates]
+
     def agrees_with(self, other: MeshPosition) -> bool:
         """Along a dimension whose size has changed, a coordinate means something else."""
         shared = self.coordinates.keys() & other.coordinates.keys()

@@ -144,9 +144,13 @@ class Restorer:
             return not rules.is_replica and (rules.is_parameter(item) or isinstance(own, torch.nn.Parameter))
 
         positions = self._fresh.positions
-        item = saved.choose(positions.of(own) or positions.of(rules.like), is_parameter)
+        like = rules.like
+        first = saved.item_of(saved.versions[0])
+        if like is None and first and first.sharding and not filling.is_tensor(own):
+            like = self._fresh.dtensor_like(first, saved.manifest.meshes.get(first.mesh))
+        item = saved.choose(positions.of(own) or positions.of(like), is_parameter)
         target = Target(saved.name, item, own, rules.is_filled, rules.is_models)
-        self._targets.add(target, rules.like, rules.may_be_in_place)
+        self._targets.add(target, like, rules.may_be_in_place)
         return target.finish
 
     def _plan_object(self, own: Any, saved: Saved) -> Finish:

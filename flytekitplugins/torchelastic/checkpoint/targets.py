@@ -76,15 +76,12 @@ class Target:
 class Targets:
     def __init__(self) -> None:
         self._targets: list[Target] = []
-        self._mesh = None
         self._shared: list[dict[Target, overlaps.Region]] = []
 
     def add(self, target: Target, like: Any, may_be_in_place: bool) -> None:
-        """`like` is the parameter, for an optimizer's state."""
+        """A new tensor is made on the device or mesh of `like`, such as the parameter for an optimizer's state."""
         own = target.own
         self._targets.append(target)
-        if is_dtensor(own):
-            self._mesh = own.device_mesh
         if not target.item.dtype:
             return
         if target.is_filled and filling.is_tensor(own):
@@ -107,7 +104,7 @@ class Targets:
         like = own if like is None and is_tensor else like
         if filling.is_tensor(like) and like.dim() and list(like.shape) == item.size and like.layout == torch.strided:
             return torch.empty_like(like, dtype=dtype)
-        mesh = like.device_mesh if is_dtensor(like) else self._mesh
+        mesh = like.device_mesh if is_dtensor(like) else None
         if mesh is None or mesh.ndim != len(item.sharding) or (is_tensor and not is_dtensor(own)):
             return torch.empty(item.size, dtype=dtype, device=own.device if is_tensor else "cpu")
         from torch.distributed import tensor

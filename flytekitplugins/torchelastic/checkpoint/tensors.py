@@ -14,6 +14,10 @@ def is_dtensor(value: Any) -> bool:
     return hasattr(value, "device_mesh") and hasattr(value, "placements")
 
 
+def sharding_of(tensor: Any) -> tuple[int | None, ...]:
+    return tuple(getattr(each, "dim", None) for each in getattr(tensor, "placements", ()))
+
+
 def local_part(tensor: Any) -> Any:
     return tensor.to_local() if is_dtensor(tensor) else tensor
 
