@@ -157,6 +157,7 @@ class Signum(torch.optim.Optimizer):
         (collections.deque([1, 2]), collections.deque(maxlen=1), "has 2 values, and this has room for 1"),
         (numpy.random.default_rng(), numpy.random.Generator(numpy.random.MT19937()), "PCG64, and this is of type MT"),
         (random.Random(), torch.Generator(), "is not the state of a generator"),
+        ({"epoch": 1}, stepped(torch.optim.Adam), "has 'epoch', and this is an optimizer"),
         (stepped(torch.optim.AdamW), stepped(Signum), "with the settings ['amsgrad', 'betas', 'eps', 'weight_decay']"),
         (stepped(torch.optim.Adam), stepped(torch.optim.Adam, 3), "exp_avg has the shape [2, 2], and this parameter"),
         (
@@ -411,3 +412,38 @@ def test_a_lazy_model_loads_with_its_optimizer(node):
     saved["optimizer"].step()
     node.save(saved).load(fresh)
     assert same(snapshot(fresh), snapshot(saved))
+
+
+def test_containers_in_a_list_are_filled_each_once(node):
+    first, second, row = [], {"old": 0}, [0]
+    node.save({"x": ([1], {"new": 2}), "rows": [[3], [4]]}).load(fresh := {"x": (first, second), "rows": [row, row]})
+    assert (first, second, fresh["rows"]) == ([1], {"new": 2}, [[3], [4]])
+
+
+def test_a_wrapper_that_passes_its_methods_on_has_its_model_filled(node):
+    class Forwarding:
+        def __init__(self):
+            self.model = nn.Linear(1, 1)
+
+        def __getattr__(self, name):
+            return getattr(self.model, name)
+
+    saved, fresh = Forwarding(), Forwarding()
+    node.save({"model": saved}).load({"model": fresh})
+    assert same(snapshot(fresh.model), snapshot(saved.model))
+
+
+def test_one_object_under_two_keys_loads_only_if_they_were_equal(node):
+    fresh = dict.fromkeys("ab", torch.Generator())
+    assert "here they are one object" in refusal(
+        node, {key: torch.Generator().manual_seed(ord(key)) for key in "ab"}, fresh
+    )
+    node.save({key: torch.Generator().manual_seed(5) for key in "ab"}).load(fresh)
+    assert fresh["a"].initial_seed() == 5
+
+
+def test_views_that_were_made_in_inference_mode_are_filled(node):
+    with torch.inference_mode():
+        base = torch.zeros(2)
+    node.save({"all": torch.ones(2), "head": torch.ones(1)}).load({"all": base, "head": base[:1]})
+    assert base.all()

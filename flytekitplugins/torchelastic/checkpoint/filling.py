@@ -116,7 +116,7 @@ def fill_tensor(own: Any, value: Any, item: Item) -> Any:
     import torch
 
     if list(own.shape) == item.size and may_cast(item, own):
-        with torch.no_grad():
+        with torch.inference_mode(own.is_inference()), torch.no_grad():
             own.copy_(value)
     else:
         own.data = value
@@ -127,7 +127,7 @@ def is_fillable(own: Any) -> bool:
     import numpy
 
     generators = (random.Random, numpy.random.RandomState, numpy.random.Generator)
-    return isinstance(own, (numpy.ndarray, bytearray, set, collections.deque, *generators))
+    return isinstance(own, (numpy.ndarray, bytearray, list, dict, set, collections.deque, *generators))
 
 
 def fill(own: Any, value: Any) -> Any:
@@ -138,6 +138,8 @@ def fill(own: Any, value: Any) -> Any:
         return value
     if isinstance(own, list | bytearray):
         own[:] = value
+    elif isinstance(own, dict):
+        fill_mapping(own, value)
     elif takes_array(own, value):
         own[...] = value
     elif isinstance(own, set):

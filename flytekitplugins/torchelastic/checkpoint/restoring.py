@@ -59,7 +59,7 @@ class Restorer:
             present = text.listing([repr(key) for key in _top_level_keys(sources)])
             raise MissingKey(f"it has no {text.listing(missing)}, only {present}")
         self._finishes = {key: self._plan(state.get(key, ABSENT), each, _USERS) for key, each in saved.items()}
-        self._targets.plan()
+        self._targets.plan(taken=self._seen.keys())
 
     def files(self) -> list[str]:
         return self._targets.files()
@@ -84,6 +84,9 @@ class Restorer:
     def _plan(self, own: Any, saved: Saved, rules: _Rules) -> Finish:
         if rules.is_filled and self._has_other_value_elsewhere(own, saved):
             own = ABSENT
+        if states.is_stateful(own) and not states.has_state_methods(own) and not saved.container:
+            # Format 2 has such a wrapper pickled whole.
+            own = ABSENT
         if rules.is_filled and states.is_object(own):
             return self._plan_object(own, saved)
         if rules.is_filled and states.has_tensors_or_objects(own):
@@ -100,16 +103,11 @@ class Restorer:
         if own is ABSENT or isinstance(own, str | bytes | int | float | None) or _is_compared_by_memory(own):
             return False
         _, other = self._seen.setdefault(id(own), (own, saved))
-        if other is saved:
+        if other is saved or saved.has_values_of(other):
             return False
-        ours = list(saved.items())
-        theirs = list(other.items())
-        is_same = saved.keys == other.keys and [each.digest for each in ours] == [each.digest for each in theirs]
-        if not any(states.is_object(leaf) for _, leaf in states.leaves(own)):
-            return not is_same or _stored_tensors(ours) != _stored_tensors(theirs)
-        if not is_same:
+        if any(states.is_object(leaf) for _, leaf in states.leaves(own)):
             raise Mismatch(f"its {other.name} and {saved.name} differ, and here they are one object")
-        return False
+        return True
 
     def _plan_container(self, own: Any, saved: Saved, rules: _Rules) -> Finish:
         mine = states.children(own)
@@ -168,6 +166,10 @@ class Restorer:
             return self._plan_model(Model(own), saved)
         if isinstance(own, torch.optim.Optimizer) and optimizers.is_standard(saved.versions[0].node):
             return self._plan_optimizer(own, saved)
+        if type(own).__module__.startswith("torch.optim.") and is_torchs and "param_groups" not in saved.keys:
+            raise Mismatch(
+                f"its {saved.name} has {text.listing(list(map(repr, saved.keys)), 3)}, and this is an optimizer"
+            )
         if isinstance(own, Iterable) and not isinstance(own, Mapping):
             self.loaders[saved.name] = None
         inner = self._plan(self._fresh.state_of(own), saved, _OBJECTS)
@@ -260,11 +262,6 @@ def _is_compared_by_memory(own: Any) -> bool:
     import torch
 
     return isinstance(own, torch.nn.Module) or (filling.is_tensor(own) and own.dim() and own.numel())
-
-
-def _stored_tensors(items: list[Item]) -> list[Any]:
-    """A digest does not tell a lone rank's tensors apart, nor shards."""
-    return [item.chunks for item in items if item.dtype]
 
 
 def _is_reshaped(own: Any, saved: Saved | None) -> bool:

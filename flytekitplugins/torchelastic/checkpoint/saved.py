@@ -115,6 +115,20 @@ class Saved:
         for key in self.keys:
             yield from self.child(key).items()
 
+    def has_values_of(self, other: Saved) -> bool:
+        ours = list(self.items())
+        theirs = list(other.items())
+        return self.keys == other.keys and len(ours) == len(theirs) and all(map(self._are_equal, ours, theirs))
+
+    def _are_equal(self, first: Item, second: Item) -> bool:
+        if (first.dtype, first.size, first.digest) != (second.dtype, second.size, second.digest):
+            return False
+        if not first.dtype or first.chunks == second.chunks:
+            return True
+        # An item's digest does not tell a lone rank's tensors apart, nor shards.
+        digest_of = self.sources.digest_of
+        return list(map(digest_of, first.chunks)) == list(map(digest_of, second.chunks))
+
     def note_difference(self) -> None:
         if not self.sources.is_same_layout:
             self.sources.differing[self.name] = None

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import copy
+import inspect
 import pickle
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 Keys = tuple[Any, ...]
+_STATE_METHODS = ("state_dict", "load_state_dict")
 PICKLED_TENSOR = "a sparse tensor"
 """Comes first in a tuple with a tensor that torch.distributed.checkpoint cannot store, which is so pickled whole."""
 
@@ -47,8 +50,22 @@ def flat_name(keys: Keys) -> str:
     return ".".join(map(str, keys))
 
 
+def has_state_methods(value: Any) -> bool:
+    return all(callable(getattr(type(value), name, None)) for name in _STATE_METHODS)
+
+
 def is_stateful(value: Any) -> bool:
-    return all(callable(getattr(type(value), name, None)) for name in ("state_dict", "load_state_dict"))
+    if has_state_methods(value):
+        return True
+    # A wrapper may pass them on to its model. A dict whose keys are attributes may raise, or make one up.
+    is_wrapper = hasattr(type(value), "__getattr__") and not isinstance(value, Mapping)
+    return is_wrapper and all(inspect.ismethod(_attribute(value, name)) for name in _STATE_METHODS)
+
+
+def _attribute(value: Any, name: str) -> Any:
+    with contextlib.suppress(Exception):
+        return getattr(value, name)
+    return None
 
 
 def is_container(value: Any) -> bool:
@@ -66,6 +83,13 @@ def leaves(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
         yield keys, value
     for key, child in children(value).items():
         yield from leaves(child, (*keys, key))
+
+
+def descendants(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    """Containers too."""
+    for key, child in children(value).items():
+        yield (*keys, key), child
+        yield from descendants(child, (*keys, key))
 
 
 def is_object(value: Any) -> bool:

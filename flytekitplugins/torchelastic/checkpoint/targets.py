@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,7 @@ class Target:
     """The tensor to read into. Any other value is put here by the reading."""
     reads: list[Any] = field(default_factory=list)
     parts: dict[states.Keys, Target] = field(default_factory=dict)
-    """The arrays, generators and their like in a list or tuple, which is stored as one value."""
+    """The arrays, generators, containers and their like in a list or tuple, which is stored as one value."""
 
     @property
     def is_in_place(self) -> bool:
@@ -58,12 +58,11 @@ class Target:
                 part.value = found.get(keys)
 
     def _with_parts(self, value: Any, keys: states.Keys) -> Any:
-        if not states.is_container(value):
-            return self.parts[keys].finish() if keys in self.parts else value
-        values = {key: self._with_parts(each, (*keys, key)) for key, each in states.children(value).items()}
-        if isinstance(value, tuple):
-            return states.make_tuple(type(value), values.values())
-        return states.with_children(value, values)
+        if states.is_container(value):
+            values = {key: self._with_parts(each, (*keys, key)) for key, each in states.children(value).items()}
+            is_tuple = isinstance(value, tuple)
+            value = states.make_tuple(type(value), values.values()) if is_tuple else states.with_children(value, values)
+        return filling.fill(self.parts[keys].own, value) if keys in self.parts else value
 
     def finish(self) -> Any:
         if self.is_in_place or not self.is_filled or self.is_models:
@@ -112,9 +111,9 @@ class Targets:
         placements = [tensor.Replicate() if dim is None else tensor.Shard(dim) for dim in item.sharding]
         return tensor.empty(item.size, dtype=dtype, device_mesh=mesh, placements=placements)
 
-    def plan(self) -> None:
-        """Once all have been added."""
-        self._find_parts()
+    def plan(self, taken: Iterable[int]) -> None:
+        """Once all have been added. `taken` has the id of each thing in the state that is filled already."""
+        self._find_parts(set(taken))
         self._set_shared_memory_aside()
         by_key = {each.key: each for each in self._targets}
         for read in _dcp.plan_reads(_values(self._targets), {key: each.item for key, each in by_key.items()}):
@@ -122,12 +121,11 @@ class Targets:
         for target in self._targets:
             _check_coverage(target)
 
-    def _find_parts(self) -> None:
-        taken = {id(each.own) for each in self._targets}
+    def _find_parts(self, taken: set[int]) -> None:
         for target in self._targets:
             if target.item.dtype or not target.is_filled or not isinstance(target.own, list | tuple):
                 continue
-            for keys, own in states.leaves(target.own):
+            for keys, own in states.descendants(target.own):
                 if filling.is_fillable(own) and id(own) not in taken:
                     taken.add(id(own))
                     target.parts[keys] = Target(states.flat_name((target.name, *keys)), target.item, own, True, False)
