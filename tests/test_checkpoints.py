@@ -90,6 +90,16 @@ def test_the_newest_few_stay_with_the_newest_of_each_tag_and_the_one_that_the_ro
     assert sorted(each.name.split("-")[1] for each in folder.iterdir()) == ["2", "5", "6", "7"]
 
 
+def test_a_checkpoint_can_be_sent_to_another_process(saving):
+    body = """
+        import pickle
+        (checkpoint := save_checkpoint({"model": torch.nn.Linear(1, 1), "x": 7}, 1).result()).load({"x": 0})
+        pickle.loads(pickle.dumps(checkpoint)).load(state := {"x": 0})
+        return state["x"]
+        """
+    assert saving(body)() == 7
+
+
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(saving, capfd):
     body = """
         if attempt:

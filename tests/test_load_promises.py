@@ -370,7 +370,7 @@ def test_a_metrics_totals_are_no_parameters_and_fused_layers_are(node):
     node.save(*(saved := [{"metric": Metric(), "model": hooked()} for _ in range(2)]))
     node.checkpoint(0, 1).load(fresh := {"metric": Metric()})
     assert fresh["metric"].total == saved[0]["metric"].total
-    with pytest.raises(ValueError, match="model.old.layer.weight outside DDP"):
+    with pytest.raises(ValueError, match=r"model.old.layer.weight outside DDP"):
         node.checkpoint(0, 1).load({"model": hooked()})
 
 

@@ -41,6 +41,9 @@ class Checkpoint:
 
         return WeakIdKeyDictionary()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_parameter_names"}
+
     @property
     def step(self) -> int:
         self._storage.steps_read[self.series] = self._stored.step

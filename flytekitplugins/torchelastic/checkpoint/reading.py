@@ -48,6 +48,10 @@ class RankStorage:
     """The series of which a checkpoint was loaded or downloaded."""
     reads: collections.Counter[str] = field(default_factory=collections.Counter)
 
+    def __getstate__(self) -> dict[str, object]:
+        """A checkpoint may be sent to another process, which has no way to this rank's agent."""
+        return vars(self) | {"warn": _log_warning}
+
 
 class Reader:
     def __init__(self, stored: StoredCheckpoint, storage: RankStorage, copies: CheckpointCopies) -> None:

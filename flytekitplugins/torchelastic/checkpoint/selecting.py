@@ -24,7 +24,7 @@ def of_kind(own: Any, saved: Saved) -> Saved:
 
 
 def _with_own_names(saved: Saved, own: Mapping[Any, Any]) -> Saved:
-    """The parts of an object's state belong together, so all come from ranks that had this one's tensors, if any did."""
+    """An object's state belongs together, so it all comes from ranks that had this one's tensors, if any did."""
     names = [flat_name(keys) for keys, each in states.leaves(own, saved.path) if is_tensor(each)]
     if saved.sources.is_same_layout and any(name in saved.manifest.items for name in names):
         return saved
