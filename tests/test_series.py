@@ -121,7 +121,7 @@ def test_what_looks_wrong_is_said_once_in_the_log_and_the_deck(saving, tmp_path,
         assert attempt == 2
         """
     pages = mocker.spy(deck, "render")
-    saving(body, "None", task="enable_deck=True", nnodes=2, nproc_per_node=2, max_restarts=2)()
+    saving(body, "None", task="enable_deck=True", nnodes=2, max_restarts=2)()
     log = capfd.readouterr().err
     for warning in (
         "has saved step 2 without having loaded or downloaded it",
