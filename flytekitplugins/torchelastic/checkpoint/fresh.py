@@ -12,7 +12,7 @@ from . import state as states
 from .manifest import Item, MeshPosition
 from .models import Model
 from .targets import ABSENT
-from .tensors import MeshPositions, is_dtensor, sharding_of
+from .tensors import MeshPositions, empty_dtensor, is_dtensor, sharding_of
 
 
 class FreshState:
@@ -68,9 +68,4 @@ class FreshState:
         if len(meshes) != 1:
             return None
         alike = self.dtensors.get((meshes[0], tuple(item.size), tuple(item.sharding)))
-        if alike is not None:
-            return alike
-        from torch.distributed import tensor
-
-        placements = [tensor.Replicate() if dim is None else tensor.Shard(dim) for dim in item.sharding]
-        return tensor.empty(item.size, device_mesh=meshes[0], placements=placements)
+        return empty_dtensor(item, meshes[0]) if alike is None else alike

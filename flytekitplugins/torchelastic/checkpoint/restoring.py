@@ -47,7 +47,6 @@ _OBJECTS = _Rules(is_filled=False)
 class Restorer:
     def __init__(self, fresh: FreshState, sources: Sources) -> None:
         self._fresh = fresh
-        self._sources = sources
         self._targets = Targets()
         self._seen: dict[int, tuple[Any, Saved]] = {}
         self._trials: list[tuple[Model, str, Finish]] = []

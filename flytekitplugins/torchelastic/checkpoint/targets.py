@@ -12,7 +12,7 @@ from . import _dcp, filling, overlaps
 from . import state as states
 from .manifest import Chunk, Item, read_trailer
 from .saved import Mismatch
-from .tensors import is_dtensor, local_part
+from .tensors import empty_dtensor, is_dtensor, local_part
 
 ABSENT: Any = object()
 
@@ -106,10 +106,7 @@ class Targets:
         mesh = like.device_mesh if is_dtensor(like) else None
         if mesh is None or mesh.ndim != len(item.sharding) or (is_tensor and not is_dtensor(own)):
             return torch.empty(item.size, dtype=dtype, device=own.device if is_tensor else "cpu")
-        from torch.distributed import tensor
-
-        placements = [tensor.Replicate() if dim is None else tensor.Shard(dim) for dim in item.sharding]
-        return tensor.empty(item.size, dtype=dtype, device_mesh=mesh, placements=placements)
+        return empty_dtensor(item, mesh)
 
     def plan(self, taken: Iterable[int]) -> None:
         """Once all have been added. `taken` has the id of each thing in the state that is filled already."""
@@ -130,13 +127,13 @@ class Targets:
                     taken.add(id(own))
                     target.parts[keys] = Target(states.flat_name((target.name, *keys)), target.item, own, True, False)
 
-    def _with_parts(self) -> list[Target]:
+    def _targets_and_parts(self) -> list[Target]:
         return [each for target in self._targets for each in (target, *target.parts.values())]
 
     def _set_shared_memory_aside(self) -> None:
         """Tensors that share memory now may have had different values then, so they are compared first."""
         regions = {}
-        for target in self._with_parts():
+        for target in self._targets_and_parts():
             is_written = target.is_filled or target.is_models or target.is_in_place
             may_take_it = target.has_own_shape or not filling.is_tensor(target.own)
             if is_written and may_take_it and (region := overlaps.region_of(target.own)):
@@ -160,7 +157,7 @@ class Targets:
         aside = [each for each in self._targets if not each.is_in_place]
         in_place = [each for each in self._targets if each.is_in_place]
         _read(aside, spans)
-        for target in self._with_parts():
+        for target in self._targets_and_parts():
             if target.is_filled and not target.is_in_place:
                 filling.check(target.name, target.own, target.value, target.is_models)
         for regions in self._shared:

@@ -7,7 +7,7 @@ from typing import Any
 import xxhash
 
 from ..core import _torch
-from .manifest import MeshPosition
+from .manifest import Item, MeshPosition
 
 
 def is_dtensor(value: Any) -> bool:
@@ -16,6 +16,15 @@ def is_dtensor(value: Any) -> bool:
 
 def sharding_of(tensor: Any) -> tuple[int | None, ...]:
     return tuple(getattr(each, "dim", None) for each in getattr(tensor, "placements", ()))
+
+
+def empty_dtensor(item: Item, mesh: Any) -> Any:
+    """Split over this mesh as the item was over its own."""
+    import torch
+    from torch.distributed import tensor
+
+    placements = [tensor.Replicate() if dim is None else tensor.Shard(dim) for dim in item.sharding]
+    return tensor.empty(item.size, dtype=getattr(torch, item.dtype), device_mesh=mesh, placements=placements)
 
 
 def local_part(tensor: Any) -> Any:
