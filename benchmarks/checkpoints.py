@@ -57,6 +57,21 @@ class Run(training.Run):
             torch.save(local(self.state), path := Path(self.context.working_directory, self.file))
             self.context.checkpoint.save(path)
 
+    def timed(self, action: Callable, in_turn: bool) -> tuple[Any, float]:
+        """What the action has returned, and the slowest rank's seconds."""
+        for turn in range(self.world if in_turn else 1):
+            if in_turn:
+                # The last node's agent is still making its checksums.
+                wait_until(lambda: psutil.cpu_percent(0.1) < 25, "idle cores")
+            dist.barrier()
+            if turn == self.rank or not in_turn:
+                start = time.perf_counter()
+                made = action()
+                seconds = torch.tensor(time.perf_counter() - start)
+            dist.barrier()
+        dist.all_reduce(seconds, dist.ReduceOp.MAX)
+        return made, seconds.item()
+
     def blocking(self) -> None:
         tensors, copies = local(self.state), [each.clone() for each in local(self.state).values()]
         writer = functools.partial(dcp.FileSystemWriter, "/dev/shm/dcp", sync_files=False)
@@ -71,10 +86,8 @@ class Run(training.Run):
         }
         for way, (count, action) in ways.items():
             for number in range(count):
-                dist.barrier()
-                start, made = time.perf_counter(), action()
-                dist.all_reduce(seconds := torch.tensor(time.perf_counter() - start), dist.ReduceOp.MAX)
-                self.note("blocked", way=way, seconds=seconds.item(), is_warm=number > 1 or count == 1)
+                made, seconds = self.timed(action, in_turn=self.script["in_turn"] and way != "dcp.async_save")
+                self.note("blocked", way=way, seconds=seconds, is_warm=number > 1 or count == 1)
                 # Of our saves only the last is uploaded, so the store leaves the cores to the ranks.
                 is_held_enough = hasattr(made, "held") and number < count - 1
                 getattr(made.held if is_held_enough else made, "result", bool)()
@@ -116,13 +129,16 @@ def running(store: s3.Proxy, nodes: int, ranks: int, **script: Any) -> Iterator[
 
 
 def blocking(store: s3.Proxy) -> None:
-    for title, nodes, ranks, sharded in [
-        ("1 rank", 1, 1, False),
-        ("sharded, 2 nodes", 2, 1, True),
-        ("replicated, 2 ranks on 1 node", 1, 2, False),
-        ("replicated, 2 nodes", 2, 1, False),
+    for title, nodes, ranks, sharded, in_turn in [
+        ("1 rank", 1, 1, False, False),
+        ("replicated, 2 ranks on 1 node", 1, 2, False, False),
+        ("sharded, 2 nodes", 2, 1, True, False),
+        ("replicated, 2 nodes", 2, 1, False, False),
+        # Each node then has both cores, as it would have a machine of its own.
+        ("sharded, 2 nodes in turn", 2, 1, True, True),
+        ("replicated, 2 nodes in turn", 2, 1, False, True),
     ]:
-        with running(store, nodes, ranks, measure="blocking", sharded=sharded) as (job, _):
+        with running(store, nodes, ranks, measure="blocking", sharded=sharded, in_turn=in_turn) as (job, _):
             wait_until(lambda: job.events("done", rank=0), "the saves", 600)
             events, first = job.events("blocked", rank=0, is_warm=True), job.events("blocked", rank=0)[0]["seconds"]
         ways = {each["way"]: [one["seconds"] for one in events if one["way"] == each["way"]] for each in events}

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import hashlib
+from collections.abc import Hashable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ..core.checksums import digest
@@ -13,11 +15,22 @@ _ROW = 2**16
 _LANES = 4
 # Twice as much is needed on the device meanwhile.
 _BLOCK = 2**24
+_THREADS = 4
+_WORTH_A_THREAD = 2**20
 
 
 def tensor_digest(tensor: Any) -> str:
     data = as_bytes(tensor)
     return digest((data if data.is_cpu else hashed_rows(data).cpu()).numpy())
+
+
+def tensor_digests(tensors: Mapping[Hashable, Any]) -> dict[Hashable, str]:
+    """A GPU's tensors are hashed in this thread, whose stream has the work that comes before."""
+    large = {key: each for key, each in tensors.items() if each.is_cpu and each.nbytes >= _WORTH_A_THREAD}
+    with ThreadPoolExecutor(_THREADS, "elastic-digest") as pool:
+        large_digests = pool.map(tensor_digest, large.values())
+        digests = {key: tensor_digest(each) for key, each in tensors.items() if key not in large}
+        return digests | dict(zip(large, large_digests, strict=True))
 
 
 @functools.cache

@@ -6,12 +6,12 @@ import io
 import uuid
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core.checksums import digest
 from . import _dcp
 from . import state as states
-from .digests import tensor_digest
+from .digests import tensor_digests
 from .manifest import LONE_RANK, Chunk, Item, Manifest, Role
 from .tensors import MeshPositions, sharding_of
 from .unwrapping import Unwrapped
@@ -30,6 +30,23 @@ class Value:
     """Equal on two ranks only if the data is."""
     chunks: list[tuple[str, Chunk]] = field(default_factory=list)
     """Which chunk of which item it is, as yet with no file. Tied weights are several."""
+
+
+class _PlannedTensor(NamedTuple):
+    name: str
+    item: Item
+    data: Any
+    box: Any
+    is_shard: bool
+    is_compared: bool
+    """Whether another rank may have the same, or something else under its name."""
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for tied weights."""
+        if _is_plain(self.data):
+            return _view_of(self.data), self.item.mesh, self.is_shard
+        return self.name, str(self.box)
 
 
 def _is_plain(tensor: Any) -> bool:
@@ -66,11 +83,14 @@ class Flattened:
             self.manifest.outlines[name] = states.encode(outline)
             if name != key:
                 self.manifest.keys[name] = states.encode(key)
-        for each in _dcp.plan_writes(self._planner.state_dict):
-            if each.tensor_data is None:
-                self._add_pickle(each)
-            else:
+        writes = _dcp.plan_writes(self._planner.state_dict)
+        planned = [each if each.tensor_data is None else self._plan_tensor(each) for each in writes]
+        self._digests = self._hash([each for each in planned if isinstance(each, _PlannedTensor)])
+        for each in planned:
+            if isinstance(each, _PlannedTensor):
                 self._add_tensor(each)
+            else:
+                self._add_pickle(each)
 
     def _add_pickle(self, write_item: Any) -> None:
         import torch
@@ -88,7 +108,7 @@ class Flattened:
         value.chunks.append((name, Chunk("", 0, [], [])))
         self.manifest.items[name] = Item(list(self._planner.mappings[name]), [], value.digest)
 
-    def _add_tensor(self, write_item: Any) -> None:
+    def _plan_tensor(self, write_item: Any) -> _PlannedTensor:
         name = write_item.index.fqn
         whole = self._planner.state_dict[name]
         resolved: Any = self._planner.resolve_data(write_item)
@@ -111,10 +131,17 @@ class Flattened:
             self.manifest.meshes[item.mesh] = position
             # A load must know whether other meshes had the same.
             is_compared = whole.device_mesh.size() < self._ranks
-        box = write_item.tensor_data.chunk
-        key = (_view_of(data), item.mesh, is_shard) if _is_plain(data) else (name, str(box))
+        return _PlannedTensor(name, item, data, write_item.tensor_data.chunk, is_shard, is_compared)
+
+    def _hash(self, planned: list[_PlannedTensor]) -> dict[Hashable, str]:
+        tensors = {each.key: each.data for each in planned if each.is_compared and _is_plain(each.data)}
+        return dict.fromkeys(tensors, LONE_RANK) if self._ranks == 1 else tensor_digests(tensors)
+
+    def _add_tensor(self, planned: _PlannedTensor) -> None:
+        name, item, _, box, is_shard, _ = planned
+        key = planned.key
         if key not in self.values:
-            value = self.values[key] = self._tensor_value(name, data, is_compared)
+            value = self.values[key] = self._tensor_value(planned)
             # Within a mesh, the same shard is the same data.
             owner = (item.mesh or uuid.uuid4().hex) if is_shard else value.digest
             value.identity = f"{name} {item.dtype} {box} {owner}"
@@ -122,10 +149,8 @@ class Flattened:
         value.chunks.append((name, Chunk("", 0, list(box.offsets), list(box.sizes), value.digest if is_shard else "")))
         self.manifest.items.setdefault(name, item if is_shard else replace(item, digest=value.digest))
 
-    def _tensor_value(self, name: str, tensor: Any, is_compared: bool) -> Value:
-        if not _is_plain(tensor):
-            data = _dcp.serialize(tensor)
-            return Value(name, data, len(data), digest(data) if is_compared else "")
-        if not is_compared:
-            return Value(name, tensor, tensor.nbytes, "")
-        return Value(name, tensor, tensor.nbytes, LONE_RANK if self._ranks == 1 else tensor_digest(tensor))
+    def _tensor_value(self, planned: _PlannedTensor) -> Value:
+        if _is_plain(planned.data):
+            return Value(planned.name, planned.data, planned.data.nbytes, self._digests.get(planned.key, ""))
+        data = _dcp.serialize(planned.data)
+        return Value(planned.name, data, len(data), digest(data) if planned.is_compared else "")
