@@ -184,6 +184,14 @@ def test_a_mesh_knows_the_whole_that_it_was_cut_from(elastic):
     assert elastic(body, "bool")()
 
 
+def test_only_the_finalizers_of_the_named_module_are_skipped_at_exit():
+    library = torch.library.Library("elastic_test", "DEF")
+    other = weakref.finalize(library, len, "")
+    (torchs,) = [each for each in list(weakref.finalize._registry) if each is not other and each.peek()[0] is library]
+    _cpython.skip_finalizers_at_exit("torch.library")
+    assert other.atexit and not torchs.atexit
+
+
 def test_cpython_has():
     assert callable(atexit._clear) and callable(atexit._run_exitfuncs) and callable(threading._shutdown)
     assert {"_registry", "_registered_with_atexit"} <= vars(weakref.finalize).keys()

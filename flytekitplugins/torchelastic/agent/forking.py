@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn
 
-from ..core import _torch
+from ..core import _cpython, _torch
 from ..diagnosis import gpus
 from ..worker import ending, variables
 from ..worker import main as worker
@@ -27,8 +27,8 @@ from . import processes
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-# The first optimizer imports the compiler, which takes seconds.
-_ALWAYS_PRELOADED = ("torch", "torch.distributed", _torch.COMPILER_MODULE)
+# The first optimizer imports the compiler, which takes seconds. Each round's first load needs the checkpoint library.
+_ALWAYS_PRELOADED = ("torch", "torch.distributed", _torch.COMPILER_MODULE, "torch.distributed.checkpoint")
 KILL_PATIENCE = 4.0
 _MOST_FDS = 4
 
@@ -83,6 +83,8 @@ def _import_libraries(preload: list[str], forked: bool) -> tuple[str | None, str
                 note += " The workers start with 'spawn' instead."
                 break
     warm_up()
+    # They only unregister torch's operators, and each round's end would wait for that.
+    _cpython.skip_finalizers_at_exit("torch.library")
     # The collector would otherwise write to every object, and so copy its page into every worker.
     gc.freeze()
     gc.enable()

@@ -54,6 +54,14 @@ def forget_parents_clean_up() -> None:
     atexit.register(multiprocessing_.util._exit_function)
 
 
+def skip_finalizers_at_exit(module: str) -> None:
+    """Those so far whose function is in this module."""
+    finalize: Any = weakref.finalize
+    for info in list(finalize._registry.values()):
+        if getattr(info.func, "__module__", None) == module:
+            info.atexit = False
+
+
 def join_threads() -> None:
     threading._shutdown()  # type: ignore[attr-defined]
 
