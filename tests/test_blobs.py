@@ -64,6 +64,13 @@ def test_of_eight_pods_that_take_over_at_once_one_wins_and_all_know_which(store,
     assert Blobs(files).is_atomic(f"{prefix}/another") == is_atomic
 
 
+def test_a_second_probe_of_a_store_takes_one_request(remote, s3):
+    blobs, uri = Blobs(remote[0]), f"{remote[1]}/probe"
+    assert blobs.is_atomic(uri)
+    before = len(s3.requests)
+    assert blobs.is_atomic(uri) and len(s3.requests) == before + 1
+
+
 @pytest.mark.parametrize("is_atomic", ["refused"], indirect=True)
 def test_a_store_that_knows_no_conditional_write_gets_a_plain_one(store, is_atomic):
     assert [Blobs(store[0]).create(f"{store[1]}/a", data) for data in (b"1", b"2")] == [None, b"1"]

@@ -84,16 +84,19 @@ class Catalog:
 
     async def begin_round(self, confirm: Callable[[], Awaitable], warn: Callable[[str, str], None]) -> None:
         """Fixes the checkpoints that the round starts from. `confirm` raises if this is the controller no more."""
+        problems: dict[str, str] = {}
+
+        async def confirm_and_look() -> None:
+            nonlocal problems
+            _, problems = await asyncio.gather(confirm(), self._find_damage())
+
         async with self._lock:
             if self._is_claimed:
-                _, problems, found = await asyncio.gather(
-                    confirm(), self._find_damage(), self._log.read_pages(list(self._paged.pages))
-                )
+                _, found = await asyncio.gather(confirm_and_look(), self._log.read_pages(list(self._paged.pages)))
                 if None in found:
                     await self._rewrite(list(self._retention))
             else:
-                await self._claim(confirm)
-                problems = await self._find_damage()
+                await self._claim(confirm_and_look)
             await self._drop(problems, warn)
             self._bases = {each.series: each.save for each in self._retention.newest_of_each_series()}
 

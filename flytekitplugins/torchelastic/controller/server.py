@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import itertools
 from collections.abc import Awaitable, Callable
@@ -79,7 +80,8 @@ class Server:
         """Returns once it has resigned, or raises `Superseded`. A finished job's controller answers until it exits."""
         try:
             listening = self._accept(accepted), self._tick(), self._await_shutdown()
-            await first(*listening, self._store(), self._renew(), self._outlast_expiry(), self._checkpointing.run())
+            writing = self._store(), self._renew(), self._outlast_expiry(), self._link_attempts()
+            await first(*listening, *writing, self._checkpointing.run())
         finally:
             for connection in self._connections.values():
                 connection.close()
@@ -187,6 +189,12 @@ class Server:
         await asyncio.gather(self._services.close(self.state.history.succeeded), self._close_catalog())
         self.is_finished = True
         self._changes.notify()
+        await asyncio.Future()
+
+    async def _link_attempts(self) -> None:
+        """While the nodes gather. The round's preparation asks again, and reports any failure."""
+        with contextlib.suppress(Exception):
+            await self._services.earlier_attempts()
         await asyncio.Future()
 
     def _has_own_agent_left(self) -> bool:

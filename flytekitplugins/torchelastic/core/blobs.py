@@ -79,7 +79,13 @@ class Blobs:
 
     def is_atomic(self, uri: str) -> bool:
         """Whether the store refuses to create this object twice. A doubt counts as no, which is always safe."""
+        # After a takeover the object is there already, and one request tells.
+        if self._refuses_to_create(uri):
+            return True
         self.create(uri, b".")
+        return self._refuses_to_create(uri)
+
+    def _refuses_to_create(self, uri: str) -> bool:
         try:
             self.write(uri, b".", "create")
         except Exception as error:
