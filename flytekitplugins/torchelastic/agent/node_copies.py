@@ -5,8 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-import os
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -31,12 +29,6 @@ from .rank_saves import Notice, RankSaves
 
 _T = TypeVar("_T")
 _CHECKSUMS_AT_ONCE = 4
-
-
-def _yield_to_training() -> None:
-    """Elsewhere than on Linux, this would be for the whole process and not the thread."""
-    if sys.platform == "linux":
-        os.nice(5)
 
 
 class LocalCopies:
@@ -114,7 +106,7 @@ class LocalCopies:
         """The files' sizes and checksums."""
         self._copies.drop_spare()
         files = self._copies.files(save)
-        with ThreadPoolExecutor(_CHECKSUMS_AT_ONCE, "elastic-checksum", _yield_to_training) as pool:
+        with ThreadPoolExecutor(_CHECKSUMS_AT_ONCE, "elastic-checksum") as pool:
             sums = pool.map(lambda name: checksums.of_file(self._copies.path(save, name)), files)
             return files, dict(zip(files, sums, strict=True))
 
