@@ -22,6 +22,8 @@ Spans = Mapping[tuple[str, int], tuple[str, int, int]]
 
 _ALIGNMENT = 64
 _LEAST_STRAIGHT = 2**16
+# Each holds a file descriptor.
+_MOST_MAPPED = 16
 _planned_writes: dict[Hashable, list[Any]] = {}
 _fetchers: dict[Path, tuple[Path, Callable[[set[Path]], None]]] = {}
 
@@ -159,18 +161,24 @@ def read_items(reads: list[Any], targets: dict[str, Any], items: Mapping[str, It
 
     metadata = _metadata(items, spans)
     planner = _planner(targets, metadata)
+    map_file = functools.lru_cache(_MOST_MAPPED)(_map)
     others = []
     for read in reads:
         item = items[read.storage_index.fqn]
         place = metadata.storage_data[read.storage_index]
-        if not (item.dtype and _copy_straight(read, item, place, planner.resolve_tensor(read).detach())):
+        if not (item.dtype and _copy_straight(read, item, place, planner.resolve_tensor(read).detach(), map_file)):
             others.append(read)
     reader = dcp.FileSystemReader("/")
     reader.set_up_storage_reader(metadata, False)
     reader.read_data(dcp.LoadPlan(others), planner).wait()
 
 
-def _copy_straight(read: Any, item: Item, place: Any, target: Any) -> bool:
+def _map(path: str) -> mmap.mmap:
+    with open(path, "rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+
+
+def _copy_straight(read: Any, item: Item, place: Any, target: Any, map_file: Callable[[str], mmap.mmap]) -> bool:
     """Whether the bytes fit the target as they lie in the file. torch's reader would first copy them to new memory."""
     import torch
 
@@ -182,8 +190,7 @@ def _copy_straight(read: Any, item: Item, place: Any, target: Any) -> bool:
     if shape[1:] != target.shape[1:] or size > place.length:
         return False
     before, _ = frame(target.dtype, shape)
-    with open(place.relative_path, "rb") as file:
-        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    mapped = map_file(place.relative_path)
     start = place.offset + len(before)
     if mapped[place.offset : start] != before:
         return False
