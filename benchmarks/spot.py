@@ -73,7 +73,9 @@ def running(sharded: bool, max_restarts: int) -> Iterator[tuple[Scenario, list[s
     script = {"module": __spec__.name, "sharded": sharded}
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        store = stack.enter_context(s3.serving(folder / "s3"))
+        # On this machine's disk, a request would wait for the uploads' writes on top of its latency.
+        in_memory = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
+        store = stack.enter_context(s3.serving(in_memory))
         environment = store.environment | {"OMP_NUM_THREADS": "1"}
         job = stack.enter_context(
             Scenario(folder, config, script, environment=environment, own_network=True, bucket="s3://bucket/spot")
