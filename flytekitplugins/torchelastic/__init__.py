@@ -8,7 +8,7 @@ from . import cli, doctor, task  # noqa: F401
 from .checkpoint.loading import Checkpoint
 from .config import Elastic
 from .errors import ElasticError, RetryableError, WorkerError
-from .flyte import _lightning, _transformers, callbacks, lightning_resume, transformers_position  # noqa: F401
+from .flyte import _lightning, _transformers, lightning_best, lightning_resume, transformers_position  # noqa: F401
 from .flyte.checkpoints import get_checkpoint
 from .worker.reporting import report
 from .worker.saving import save_checkpoint

@@ -17,8 +17,9 @@ from typing import Any
 import torch
 
 from .checkpoint.loading import Checkpoint
-from .flyte import _lightning, callbacks, lightning_record, lightning_resume
+from .flyte import _lightning, callbacks, lightning_best, lightning_record, lightning_resume
 from .flyte.checkpoints import get_checkpoint
+from .flyte.lightning_best import Best, BestModel
 from .worker import saving
 from .worker.reporting import report
 from .worker.stopping import should_stop
@@ -33,7 +34,6 @@ else:
 
 __all__ = ["FlyteCheckpoint"]
 _RESUME = "resume.ckpt"
-_BEST = "best.ckpt"
 
 
 def _remove(path: str) -> None:
@@ -60,8 +60,7 @@ class FlyteCheckpoint(_lightning.CheckpointHooks, ModelCheckpoint):
         self._has_restored = False
         self._restored: Path | None = None
         self._resumed: Checkpoint | None = None
-        self._resumed_best = ("", "")
-        self._resumed_best_path = ""
+        self._best_model: BestModel | None = None
         self._is_own = False
         """Whether that is this job's checkpoint, and not a `fallback`."""
         self._loaded: dict[str, Any] = {}
@@ -75,7 +74,6 @@ class FlyteCheckpoint(_lightning.CheckpointHooks, ModelCheckpoint):
         self._is_between_iterations = False
         self._just_written = ""
         """The path of a file since whose writing none of the user's code has run."""
-        self._stored_best = ("", "")
         self._stored_step = 0
         self._stores = 0
         self._users_handler: Any = None
@@ -85,7 +83,8 @@ class FlyteCheckpoint(_lightning.CheckpointHooks, ModelCheckpoint):
 
     def __getstate__(self) -> dict[str, Any]:
         """A logger or a model may copy the trainer's callbacks during a fit."""
-        return vars(self) | {"_trainer": None, "_recorder": None, "_resumed": None, "_wrappers": contextlib.ExitStack()}
+        left_out = dict.fromkeys(["_trainer", "_recorder", "_resumed", "_best_model"])
+        return vars(self) | left_out | {"_wrappers": contextlib.ExitStack()}
 
     def restore(self, fallback: str | None = None) -> str | None:
         """What `ckpt_path=` takes. `fallback` is as for `get_checkpoint`."""
@@ -145,30 +144,6 @@ class FlyteCheckpoint(_lightning.CheckpointHooks, ModelCheckpoint):
         if self._is_own or not self._restored:
             super().load_state_dict(state_dict | paths | {"best_k_models": best} if self._restored else state_dict)
 
-    def _best(self) -> tuple[str, str]:
-        if not self.best_model_path:
-            return "", ""
-        # As text, since NaN differs from itself.
-        return self.best_model_path, "" if self.best_model_score is None else repr(float(self.best_model_score))
-
-    @property
-    def _tags_best(self) -> bool:
-        """With no `monitor` each file is the best, and a tag would make each save wait for the store."""
-        return self.monitor is not None or not saving.current or saving.current.stores_every_save
-
-    def _best_to_save(self, best: tuple[str, str]) -> str:
-        """Its path, or none. If it gets no tag, it is in every save."""
-        path = best[0]
-        if "://" in path:
-            return ""
-        if self._tags_best:
-            return path if self._trainer.strategy.broadcast(best != self._stored_best) else ""
-        if not (path and self._resumed and self._trainer.strategy.broadcast(best == self._resumed_best)):
-            return path
-        if self._trainer.is_global_zero and not self._resumed_best_path:
-            self._resumed_best_path = str(self._resumed.download() / _BEST)
-        return self._resumed_best_path
-
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint["fit_number"] = self._fits
         checkpoint["has_stopped_early"] = trainer.should_stop
@@ -202,10 +177,9 @@ class FlyteCheckpoint(_lightning.CheckpointHooks, ModelCheckpoint):
     def _fit(self, original: Callable[[], None]) -> None:
         loaded = self._loaded
         self._loaded = {}
-        self._stored_best = self._best()
+        resumed = self._resumed if loaded else None
+        self._best_model = BestModel(self.monitor is not None, self._series, Best.of(self), resumed)
         self._stored_step = self._trainer.global_step
-        if loaded:
-            self._resumed_best = self._best()
         if self._is_from_later_fit:
             return
         if not loaded:
@@ -298,27 +272,27 @@ class FlyteCheckpoint(_lightning.CheckpointHooks, ModelCheckpoint):
         is_idle = trainer.fast_dev_run or self not in trainer.callbacks
         if not saving.current or is_idle or not (self._is_due or self._is_stopping):
             return
-        assert self._recorder
+        assert self._recorder and self._best_model
         self._is_due = False
         self._stores += 1
         self._stored_step = trainer.global_step
         record = self._recorder.record()
         name = f"lightning-{self._series or ''}-{self._stores}".replace("/", "-")
         # Sharded strategies write to the path that rank 0 names, on every node. Its scores decide what is best.
-        shared, best = trainer.strategy.broadcast((str(saving.current.storage.shared), self._best()))
+        shared, best = trainer.strategy.broadcast((str(saving.current.storage.shared), Best.of(self)))
         written = self._just_written or self._write_file(trainer, f"{shared}/{name}.ckpt")
         _lightning.await_writes(trainer)
         folder = Path(saving.current.storage.shared or "", name)
         folder.mkdir(exist_ok=True)
         self._write_own_files(record, folder / lightning_record.file_name(trainer.global_rank, trainer.world_size))
-        best_path = self._best_to_save(best)
-        for link, source in {_RESUME: written, _BEST: best_path}.items():
+        best_path = self._best_model.file_to_save(best, trainer)
+        for link, source in {_RESUME: written, lightning_best.FILE: best_path}.items():
             # Another node may have a file of that name from an earlier round, but only rank 0 writes a whole one.
             if trainer.local_rank == 0 and (os.path.isdir(source) or (trainer.is_global_zero and source)):
                 (folder / link).symlink_to(os.path.abspath(source))
-        tag = callbacks.BEST if best_path and self._tags_best else None
+        tag = self._best_model.tag if best_path else None
         saving.save_checkpoint(folder, trainer.global_step, tag=tag, series=self._series)
-        self._stored_best = best
+        self._best_model.stored = best
         trainer.strategy.barrier()
         if trainer.local_rank == 0:
             shutil.rmtree(folder)
@@ -344,11 +318,5 @@ class FlyteCheckpoint(_lightning.CheckpointHooks, ModelCheckpoint):
             file.with_suffix(".gradients").write_bytes(stream.getbuffer())
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        """`best_model_path` was on rank 0's node alone, or on one that is gone."""
-        if not saving.current:
-            return
-        path, is_stored = trainer.strategy.broadcast((self.best_model_path, self._best() == self._stored_best))
-        tag = callbacks.BEST if self._tags_best else None
-        if path and "://" not in path and is_stored and (best := get_checkpoint(tag=tag, series=self._series)):
-            self.best_model_path = path
-            callbacks.once_a_node(best._stored.save, lambda: callbacks.copy_into_place(best.download() / _BEST, path))
+        if saving.current and self._best_model:
+            self.best_model_path = self._best_model.put_on_every_node(Best.of(self), trainer) or self.best_model_path
