@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from flytekitplugins.torchelastic import get_checkpoint
 from flytekitplugins.torchelastic.checkpoint.copies import memory_folder
-from flytekitplugins.torchelastic.checkpoint.digests import hashed_rows
+from flytekitplugins.torchelastic.checkpoint.digests import hashed_rows, tensor_digest, tensor_digests
 from flytekitplugins.torchelastic.checkpoint.tensors import as_bytes
 from tests.harness.node import Node, same
 
@@ -218,6 +218,20 @@ def test_a_node_holds_two_copies_in_the_same_memory_and_an_older_one_still_loads
         assert (state["w"] == step).all()
 
 
+def test_a_retired_copy_serves_again_until_a_save_has_taken_its_memory(node, mocker):
+    gets = mocker.spy(node.blobs, "get")
+
+    def fall_back_to(checkpoint):
+        node.copies.retire(checkpoint._stored.save.__eq__)
+        checkpoint.load(state := {})
+        return state["w"].unique().item(), gets.call_count
+
+    first, second = (node.save({"w": torch.full([MIB], step)}) for step in (1, 2))
+    assert fall_back_to(first) == (1, 0)
+    node.write({"w": torch.full([MIB], 3)}, 0, 1)
+    assert fall_back_to(second) == (2, 1)
+
+
 def test_a_copy_that_is_retired_while_a_rank_looks_is_no_error(node, mocker):
     node.save({"x": torch.ones(2**20)})
     folders = [*node.copies.memory.iterdir(), node.copies.memory / "retired"]
@@ -355,3 +369,8 @@ def test_modules_with_no_state_or_none_yet_and_sparse_tensors(node):
     node.save(first).load(second)
     assert all(same(first[key].state_dict(), second[key].state_dict()) for key in ("lazy", "observer"))
     assert same(second["sparse"].to_dense(), torch.eye(2))
+
+
+def test_digests_that_threads_make_belong_to_their_tensors():
+    tensors = {size: torch.full([size], size) for size in (MIB, 3, MIB // 2, 5, MIB + 1)}
+    assert tensor_digests(tensors) == {size: tensor_digest(each) for size, each in tensors.items()}

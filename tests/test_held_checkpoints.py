@@ -292,6 +292,9 @@ def test_a_killed_pods_shards_fall_back_to_the_stored_checkpoint(saving, tmp_pat
         job.delete(1, replace=False)
         assert job.resumed(1) == (2, 1) and job.end() == 3
     assert "The held checkpoint of step 2 is lost" in job.logs
+    # Of the three shards, each node still has its own.
+    downloads = re.findall(r"Loaded the checkpoint of step 1 .* with ([\d.]+ \w+) from the blob store", job.logs)
+    assert downloads and all(each.endswith(("KiB", " B")) for each in downloads)
 
 
 @pytest.mark.slow

@@ -25,6 +25,7 @@ _PREFIX = ".elastic-checkpoints-"
 _SPARE = "spare"
 _NEXT_SPARE = "next-spare"
 _FILE_LIST = "files.json"
+_ORIGIN = "origin"
 
 
 @contextlib.contextmanager
@@ -191,6 +192,7 @@ class CheckpointCopies:
     def retire(self, is_needed: Callable[[str], bool], spares: int = 1, uploading: Collection[str] = ()) -> None:
         """Ends all other copies, unless one is being read. The memory of one or two is kept for the next saves."""
         with contextlib.suppress(BlockingIOError, FileNotFoundError), locked(self.disk, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            self._take_back_spares(is_needed)
             outdated = [each.name for each in self.disk.iterdir() if each.is_dir() and not is_needed(each.name)]
             if self.memory:
                 # An upload that has been given up may still be reading, and must not get a later save's bytes.
@@ -199,8 +201,21 @@ class CheckpointCopies:
                 for folder in self._folders(name):
                     shutil.rmtree(folder, ignore_errors=True)
 
+    def _take_back_spares(self, is_needed: Callable[[str], bool]) -> None:
+        """A file that no save has taken yet is intact. The job needs it again if it falls back to that checkpoint."""
+        for spare in (self.memory / _SPARE, self.memory / _NEXT_SPARE) if self.memory else ():
+            with contextlib.suppress(OSError):
+                checkpoint = os.readlink(spare / _ORIGIN)
+                if is_needed(checkpoint):
+                    self.marks(checkpoint)
+                    spare.rename(spare.with_name(checkpoint))
+
     def _keep_as_spares(self, names: list[str], count: int) -> None:
         assert self.memory
+        for name in names:
+            # A link takes no room, of which the volume may have none.
+            with contextlib.suppress(OSError):
+                (self.memory / name / _ORIGIN).symlink_to(name)
         # A stored checkpoint of which only the manifests were read has nothing to offer.
         folders = [self.memory / name for name in (_SPARE, _NEXT_SPARE, *names)]
         useful = [each for each in folders if any(file.st_size >= LEAST_REUSED for file in _files(each).values())]

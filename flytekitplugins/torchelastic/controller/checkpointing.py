@@ -27,7 +27,7 @@ from ..core.protocol import (
     Status,
     Uploaded,
 )
-from ..core.records import HeldCheckpoint, Lineage
+from ..core.records import MOST_HELD, HeldCheckpoint, Lineage
 from ..core.settings import Settings
 from .commits import Commits
 from .handover import Handover
@@ -133,7 +133,8 @@ class Checkpointing:
         stored = self._catalog.newest_of_each_series()
         likely = [*stored[-1:], *(each for each in stored if each.series is None)]
         if not holdings.stores_every_save:
-            likely = [each for each in likely if not holdings.of_series(each.series)]
+            # Where a node is killed with its shards, the others need theirs of the stored checkpoint.
+            likely = [each for each in likely if len(holdings.of_series(each.series)) < MOST_HELD]
         commits = self._commits
         copies = [each.save for each in likely]
         return Settled(commits.number, self._catalog.entry, commits.round_id, holdings.records, copies, outcome)
