@@ -67,6 +67,8 @@ class Storing:
         self._latest_begun: dict[str | None, int] = {}
         """By series, the number of the round's last save whose upload has begun."""
         self._answers: dict[int, Uploaded] = {}
+        self._outdated: list[str] = []
+        """The addresses that are being deleted."""
         self.current: HeldSave | None = None
         self.is_round_over = True
 
@@ -87,7 +89,7 @@ class Storing:
 
     @property
     def is_done(self) -> bool:
-        return self.current is None and not self._candidates()
+        return self.current is None and not self._outdated and not self._candidates()
 
     def _number(self, save: HeldSave) -> int:
         return number_in_round(save.id, self._holdings.lineage.round_id)
@@ -118,13 +120,25 @@ class Storing:
             await (self._changes.wait() if math.isinf(pause) else self._changes.wait_at_most(pause))
 
     async def run(self) -> None:
+        await first(self._keep_storing(), self._keep_deleting())
+
+    async def _keep_deleting(self) -> None:
+        """Beside the next upload, since a killed node costs all that was saved after the last one began."""
+        while True:
+            await self._changes.until(lambda: self._outdated)
+            await self._catalog.remove(self._outdated)
+            self._outdated = []
+            self._changes.notify()
+
+    async def _keep_storing(self) -> None:
         while True:
             save = self.current = await self._next_due()
             number = self._latest_begun[save.series] = self._number(save)
             self._awaited = {each for each in self._awaited if each[0] != save.series or each[1] > number}
             self._timer_starts[save.series] = self._clock.monotonic()
             outdated = await self._store(save)
-            await self._catalog.remove(outdated)
+            await self._changes.until(lambda: not self._outdated)
+            self._outdated = outdated
             self.current = None
             self._changes.notify()
 
