@@ -11,6 +11,7 @@ from .errors import ElasticError, RetryableError, WorkerError
 from .flyte import _lightning, _transformers, lightning_best, lightning_resume, transformers_position  # noqa: F401
 from .flyte.checkpoints import get_checkpoint
 from .worker.reporting import report
+from .worker.sampler import ElasticSampler
 from .worker.saving import save_checkpoint
 from .worker.script import run_script
 from .worker.stopping import should_stop
@@ -20,6 +21,7 @@ __all__ = [
     "CleanPodPolicy",
     "Elastic",
     "ElasticError",
+    "ElasticSampler",
     "RetryableError",
     "RunPolicy",
     "WorkerError",
