@@ -16,9 +16,11 @@ import torch
 import torch.distributed as dist
 from flytekit import FlyteDirectory, FlyteFile, Resources, task
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
-from flytekitplugins.torchelastic import Elastic, get_checkpoint, report, save_checkpoint, should_stop
+from flytekitplugins.torchelastic import Elastic, ElasticSampler, get_checkpoint, report, save_checkpoint, should_stop
+
+GLOBAL_BATCH = 64
 
 
 class Trained(NamedTuple):
@@ -94,28 +96,27 @@ def train(epochs: int = 15, data: Optional[FlyteDirectory] = None, resume_from: 
         start = checkpoint.step
 
     parallel = nn.parallel.DistributedDataParallel(model)
-    sampler = DistributedSampler(training)
-    loader = DataLoader(training, batch_size=32, sampler=sampler, num_workers=2, persistent_workers=True)
-    for epoch in range(start // len(loader), epochs):
-        sampler.set_epoch(epoch)
-        for step, (images, labels) in enumerate(loader, epoch * len(loader) + 1):
-            if step <= start:
-                continue
-            optimizer.zero_grad()
-            loss = nn.functional.cross_entropy(parallel(images.to(device)), labels.to(device))
-            loss.backward()
-            optimizer.step()
-            report(step, loss=loss)
-            # After a preemption, this turns true at the same step on all ranks.
-            stopping = should_stop()
-            if stopping or step % len(loader) == 0:
-                save_checkpoint(state, step)
-            if stopping:
-                raise SystemExit
-        score = accuracy(model, test, device)
-        report(step, accuracy=score)
-        if is_first:
-            print(f"epoch {epoch + 1}/{epochs}: loss {loss.item():.4f}, test accuracy {score:.2%}")
+    sampler = ElasticSampler(training, GLOBAL_BATCH, start=start)
+    loader = DataLoader(training, batch_sampler=sampler, num_workers=2)
+    steps_in_epoch = math.ceil(len(training) / GLOBAL_BATCH)
+    for step, (images, labels) in zip(range(start + 1, epochs * steps_in_epoch + 1), loader, strict=False):
+        optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(parallel(images.to(device)), labels.to(device))
+        (loss * sampler.loss_scale).backward()
+        optimizer.step()
+        report(step, loss=loss)
+        ends_epoch = step % steps_in_epoch == 0
+        # After a preemption, this turns true at the same step on all ranks.
+        stopping = should_stop()
+        if stopping or ends_epoch:
+            save_checkpoint(state, step)
+        if stopping:
+            raise SystemExit
+        if ends_epoch:
+            score = accuracy(model, test, device)
+            report(step, accuracy=score)
+            if is_first:
+                print(f"epoch {step // steps_in_epoch}/{epochs}: loss {loss.item():.4f}, test accuracy {score:.2%}")
 
     score = accuracy(model, test, device)
     if is_first:

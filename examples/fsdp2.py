@@ -2,6 +2,7 @@
 
 pyflyte run examples/fsdp2.py train
 pyflyte run examples/fsdp2.py train --steps 400 --resume_from URI
+flyte-elastic export URI model.safetensors --key model
 """
 
 import os
@@ -12,8 +13,9 @@ import torch.distributed as dist
 from flytekit import Resources, task
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DataLoader
 
-from flytekitplugins.torchelastic import Elastic, get_checkpoint, report, save_checkpoint, should_stop
+from flytekitplugins.torchelastic import Elastic, ElasticSampler, get_checkpoint, report, save_checkpoint, should_stop
 
 TOKENS, LENGTH, WIDTH, GLOBAL_BATCH = 32, 16, 64, 48
 
@@ -23,10 +25,15 @@ class Trained(NamedTuple):
     loss: float
 
 
-def batch(step: int) -> torch.Tensor:
-    """Sequences that count upwards. They depend on the step alone, so the data needs no checkpoint."""
-    first = torch.randint(TOKENS, (GLOBAL_BATCH, 1), generator=torch.Generator().manual_seed(step))
-    return ((first + torch.arange(LENGTH)) % TOKENS)[dist.get_rank() :: dist.get_world_size()]
+def sequences() -> torch.Tensor:
+    """Each counts upwards."""
+    first = torch.randint(TOKENS, (1000, 1), generator=torch.Generator().manual_seed(0))
+    return (first + torch.arange(LENGTH)) % TOKENS
+
+
+def network() -> nn.Sequential:
+    layers = [nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, 0, batch_first=True) for _ in range(2)]
+    return nn.Sequential(nn.Embedding(TOKENS, WIDTH), *layers, nn.Linear(WIDTH, TOKENS))
 
 
 @task(
@@ -40,15 +47,14 @@ def train(steps: int = 200, resume_from: Optional[str] = None) -> Trained:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
     torch.manual_seed(0)
-    layers = [nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, 0, batch_first=True) for _ in range(2)]
-    model = nn.Sequential(nn.Embedding(TOKENS, WIDTH), *layers, nn.Linear(WIDTH, TOKENS))
+    model = network()
     mesh = dist.init_device_mesh(device, (dist.get_world_size(),))
-    for module in (*layers, model):
+    for module in (*model[1:-1], model):
         fully_shard(module, mesh=mesh)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 
-    def loss_at(step: int) -> torch.Tensor:
-        tokens = batch(step).to(device)
+    def loss_of(tokens: torch.Tensor) -> torch.Tensor:
+        tokens = tokens.to(device)
         return nn.functional.cross_entropy(model(tokens).transpose(1, 2), (tokens + 1) % TOKENS)
 
     # Each rank saves its shards, and loads those that it has now, whatever the number of ranks was then.
@@ -56,9 +62,12 @@ def train(steps: int = 200, resume_from: Optional[str] = None) -> Trained:
     if checkpoint := get_checkpoint(fallback=resume_from):
         checkpoint.load(state)
         start = checkpoint.step
-    for step in range(start + 1, steps + 1):
+    data = sequences()
+    sampler = ElasticSampler(data, GLOBAL_BATCH, start=start)
+    for step, tokens in zip(range(start + 1, steps + 1), DataLoader(data, batch_sampler=sampler), strict=False):
         optimizer.zero_grad()
-        (loss := loss_at(step)).backward()
+        loss = loss_of(tokens)
+        (loss * sampler.loss_scale).backward()
         optimizer.step()
         report(step, loss=loss)
         stopping = should_stop()
@@ -68,4 +77,4 @@ def train(steps: int = 200, resume_from: Optional[str] = None) -> Trained:
             raise SystemExit
     final = save_checkpoint(state, steps, tag="final").result()
     with torch.no_grad():
-        return Trained(final.uri, loss_at(0).item())
+        return Trained(final.uri, loss_of(data[:GLOBAL_BATCH]).item())

@@ -5,6 +5,7 @@
 FOLDER has `train/<class>/` and `val/<class>/`, with the images in them.
 """
 
+import math
 import os
 from pathlib import Path
 from typing import NamedTuple
@@ -13,15 +14,24 @@ import flytekit
 import torch
 import torch.distributed as dist
 from flytekit import FlyteDirectory, FlyteFile, Resources, task
-from torch.utils.data import DataLoader, DistributedSampler, Subset
+from torch.utils.data import DataLoader, Subset
 from torchvision import datasets, models, transforms
 
-from flytekitplugins.torchelastic import Elastic, get_checkpoint, report, save_checkpoint, should_stop
+from flytekitplugins.torchelastic import Elastic, ElasticSampler, get_checkpoint, report, save_checkpoint, should_stop
 
 
 class Trained(NamedTuple):
     model: FlyteFile
     accuracy: float
+
+
+class SeededImages(datasets.ImageFolder):
+    """An image is cropped and flipped the same way in a step, whichever rank and worker loads it."""
+
+    def __getitem__(self, key: tuple[int, int]) -> tuple[torch.Tensor, int]:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(hash(key))
+            return super().__getitem__(key[1])
 
 
 @task(
@@ -49,45 +59,42 @@ def train(images: FlyteDirectory, epochs: int = 10, side: int = 224, global_batc
     root = Path(images.download())
     augment = [transforms.RandomResizedCrop(side, scale=(0.5, 1)), transforms.RandomHorizontalFlip()]
     centre = [transforms.Resize(side), transforms.CenterCrop(side)]
-    training = datasets.ImageFolder(root / "train", transforms.Compose([*augment, transforms.ToTensor()]))
+    training = SeededImages(root / "train", transforms.Compose([*augment, transforms.ToTensor()]))
     validation = datasets.ImageFolder(root / "val", transforms.Compose([*centre, transforms.ToTensor()]))
 
     model = models.resnet18(num_classes=len(training.classes)).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
-    # In images, not in batches, since a rank's batch changes with the number of ranks.
-    state, step = {"model": model, "optimizer": optimizer, "epoch": 0, "seen": 0}, 0
+    state, start = {"model": model, "optimizer": optimizer}, 0
     if checkpoint := get_checkpoint():
         checkpoint.load(state)
-        step = checkpoint.step
+        start = checkpoint.step
 
-    parallel, sampler = torch.nn.parallel.DistributedDataParallel(model), DistributedSampler(training)
+    parallel = torch.nn.parallel.DistributedDataParallel(model)
     # The global batch stays the same when the job shrinks or grows, so the learning rate can too.
-    batch = max(2, global_batch // world)
-    for epoch in range(state["epoch"], epochs):
-        sampler.set_epoch(epoch)
-        left = list(sampler)[state["seen"] // world :]
-        loader = DataLoader(
-            training, batch, sampler=left, num_workers=4 if on_gpu else 1, drop_last=len(sampler) > batch
-        )
-        for pixels, labels in loader:
-            optimizer.zero_grad()
-            loss = torch.nn.functional.cross_entropy(parallel(pixels.to(device)), labels.to(device))
-            loss.backward()
-            optimizer.step()
-            step, state["seen"] = step + 1, state["seen"] + batch * world
-            report(step, loss=loss)
-            if should_stop():
-                save_checkpoint(state, step)
-                raise SystemExit
-        state.update(epoch=epoch + 1, seen=0)
-        save_checkpoint(state, step)
-        if rank == 0:
-            print(f"epoch {epoch + 1}/{epochs} on {world} ranks")
+    sampler = ElasticSampler(training, global_batch, start=start)
+    keys = ([(step, index) for index in batch] for step, batch in enumerate(sampler, start + 1))
+    loader = DataLoader(training, batch_sampler=keys, num_workers=4 if on_gpu else 1)
+    steps_in_epoch = math.ceil(len(training) / global_batch)
+    for step, (pixels, labels) in zip(range(start + 1, epochs * steps_in_epoch + 1), loader, strict=False):
+        optimizer.zero_grad()
+        loss = torch.nn.functional.cross_entropy(parallel(pixels.to(device)), labels.to(device))
+        (loss * sampler.loss_scale).backward()
+        optimizer.step()
+        report(step, loss=loss)
+        ends_epoch = step % steps_in_epoch == 0
+        stopping = should_stop()
+        if stopping or ends_epoch:
+            save_checkpoint(state, step)
+        if stopping:
+            raise SystemExit
+        if ends_epoch and rank == 0:
+            print(f"epoch {step // steps_in_epoch}/{epochs} on {world} ranks")
 
     file = Path(context.working_directory) / "resnet18.pt"
     right = torch.zeros((), device=device)
     with torch.no_grad():
-        for pixels, labels in DataLoader(Subset(validation, range(rank, len(validation), world)), batch):
+        own = Subset(validation, range(rank, len(validation), world))
+        for pixels, labels in DataLoader(own, global_batch // world):
             right += (model.eval()(pixels.to(device)).argmax(1) == labels.to(device)).sum()
     dist.all_reduce(right)
     if rank == 0:
