@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import itertools
 import multiprocessing
 import os
 import signal
@@ -35,12 +36,12 @@ SAVE = "round-1"
 TOKEN = "benchmark"
 
 
-def _await_steady(job: Scenario) -> dict:
+def _await_steady(job: Scenario, ranks: int = spot.NODES) -> dict:
     """The last step of rank 0, once all nodes have saved a few times in one round."""
 
     def last_step() -> dict | None:
         last = job.events("step", rank=0)[-1]
-        is_steady = last["world"] == spot.NODES and len(job.events("saving", rank=0, round=last["round"])) > 3
+        is_steady = last["world"] == ranks and len(job.events("saving", rank=0, round=last["round"])) > 3
         return last if is_steady else None
 
     return wait_until(last_step, "a steady round", 300)
@@ -54,9 +55,9 @@ def _kill_worker(job: Scenario, index: int) -> None:
     max(job.pods[index].tree(), key=psutil.Process.create_time).send_signal(signal.SIGKILL)
 
 
-def _strike(job: Scenario, fault: Callable[[int], None], rank: int) -> tuple[int, float, int]:
+def _strike(job: Scenario, fault: Callable[[int], None], rank: int, ranks: int = spot.NODES) -> tuple[int, float, int]:
     """The node, the seconds until the next step has been made, and how many steps are made again."""
-    number = _await_steady(job)["round"]
+    number = _await_steady(job, ranks)["round"]
     index = _index(job.events("step", rank=rank, round=number)[-1])
     since = time.time()
     fault(index)
@@ -77,6 +78,26 @@ def faults() -> None:
                 _await_steady(job)
             print(f"Killing {name}: {', '.join(results)}", flush=True)
         print(f"The last newcomer got {(links[index].answered - before) / 1024:.0f} KiB from the store")
+
+
+def spares() -> None:
+    with spot.running(sharded=False, max_restarts=0, ranks=2) as (job, _):
+
+        def spares_so_far() -> int:
+            return sum(job.log(index).count("This node is a spare") for index in range(spot.NODES))
+
+        def is_spare_warm(count: int) -> bool:
+            # It says that it is a spare while it still imports.
+            return spares_so_far() > count and psutil.cpu_percent(2) < 45
+
+        strikes = itertools.count()
+        for name, rank in [("a node", 1), ("the controller's node", 0)]:
+            results = []
+            for _ in range(3):
+                wait_until(functools.partial(is_spare_warm, next(strikes)), "a warm spare", 300)
+                _, seconds, steps = _strike(job, job.delete, rank, ranks=2)
+                results.append(f"{seconds:.2f} s and {steps} step(s) again")
+            print(f"With a spare and no restarts, killing {name}: {', '.join(results)}", flush=True)
 
 
 def _serve(copies: CheckpointCopies, pipe: Connection) -> None:
@@ -131,7 +152,7 @@ def transfers() -> None:
 
 
 def main() -> None:
-    measures = {each.__name__: each for each in (transfers, faults)}
+    measures = {each.__name__: each for each in (transfers, faults, spares)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(measures), default=list(measures))
     warnings.simplefilter("ignore")

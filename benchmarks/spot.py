@@ -67,9 +67,11 @@ class Run(training.Run):
 
 
 @contextlib.contextmanager
-def running(sharded: bool, max_restarts: int) -> Iterator[tuple[Scenario, list[s3.Proxy]]]:
-    """A job that has made its first step on all nodes, and each pod's link to the store."""
+def running(sharded: bool, max_restarts: int, ranks: int = NODES) -> Iterator[tuple[Scenario, list[s3.Proxy]]]:
+    """A job that has made its first step on so many nodes, and each pod's link to the store. Others are spares."""
     config = {"nnodes": f"2:{NODES}", "max_restarts": max_restarts, "upload_interval": 0}
+    if ranks < NODES:
+        config["node_counts"] = [ranks]
     script = {"module": __spec__.name, "sharded": sharded}
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -87,7 +89,7 @@ def running(sharded: bool, max_restarts: int) -> Iterator[tuple[Scenario, list[s
             links[index].latency = LATENCY
             links[index].bandwidth = LINK
         job.start()
-        wait_until(lambda: job.events("step", world=NODES), "the first step", 300)
+        wait_until(lambda: job.events("step", world=ranks), "the first step", 300)
         yield job, links
 
 

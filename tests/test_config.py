@@ -42,6 +42,7 @@ from flytekitplugins.torchelastic.spec import values
         ("rdzv_configs", "timeout=5", {"join_timeout": 1800}),
         ("preload", ("pytorch-lightning",), ("lightning",)),
         ("preflight", "maybe", True),
+        *[("node_counts", bad, [1]) for bad in ([], "", [0], [1, 2], "two", [1.5], True, [[1]])],
     ],
 )
 def test_a_bad_value_is_named_with_its_field_and_a_valid_example(field, value, example):
@@ -56,6 +57,9 @@ def test_a_bad_value_is_named_with_its_field_and_a_valid_example(field, value, e
     ("config", "message"),
     [
         ({"rdzv_configs": {"join_timeout": -1}}, r"rdzv_configs\['join_timeout'\]=-1"),
+        ({"nnodes": "2:8", "node_counts": [4, 8]}, r"\[4, 8\] lacks 2, the minimum.*node_counts=\[2, 4, 8\]"),
+        ({"nnodes": "2:8", "node_counts": [2, 16]}, "has 16, which is outside nnodes='2:8'"),
+        ({"nnodes": "2:8", "node_counts": [1, 2]}, "has 1, which is outside"),
         ({"nnodes": 2, "rdzv_configs": {"is_host": True}}, "worker 0 alone hosts"),
         ({"run_policy": RunPolicy(backoff_limit=-1)}, "run_policy.backoff_limit=-1"),
         ({"run_policy": RunPolicy(clean_pod_policy="All")}, "CleanPodPolicy.ALL"),
@@ -153,3 +157,8 @@ def test_a_type_checker_catches_a_misspelt_choice_and_accepts_a_list(tmp_path):
         "Elastic(preload=['lightning'], nproc_per_node='gpu', log_ranks=[0])\nElastic(start_method='forkservr')\n"
     )
     assert [line.split(":")[1] for line in api.run([str(file)])[0].splitlines() if ": error" in line] == ["3"]
+
+
+@pytest.mark.parametrize("typed", [[6, 2, 4, 2], (2, 4, 6), {2, 4, 6}, range(2, 7, 2), " 2, 4,6", ["2", 4.0, 6]])
+def test_node_counts_as_people_type_them(typed):
+    assert Elastic("2:7", node_counts=typed).node_counts == (2, 4, 6)

@@ -44,6 +44,8 @@ class Elastic(StockElastic):
         max_preemptions: A budget of its own for lost and preempted nodes. `None`: they spend `max_restarts`.
         upload_interval: Saves are held in memory, and the newest is stored at most this often. `0`: as often as the
             blob store can take them. `None`: every save is stored.
+        node_counts: The numbers of nodes that a round may have, such as `[2, 4, 8]`. The smallest is the minimum of
+            `nnodes`. Nodes that are left over wait as spares. `None`: any number in the range.
     """
 
     nnodes: int | str = 1
@@ -68,6 +70,7 @@ class Elastic(StockElastic):
     log_ranks: Literal["all"] | int | Collection[int] | None = None
     max_preemptions: int | None = None
     upload_interval: float | timedelta | None = None
+    node_counts: Collection[int] | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -92,6 +95,8 @@ class Elastic(StockElastic):
     def _normalise_launch(self) -> None:
         low, high = values.node_range("nnodes", self.nnodes)
         self.nnodes = low if low == high else f"{low}:{high}"
+        if self.node_counts is not None:
+            self.node_counts = values.node_counts("node_counts", self.node_counts, low, high)
         keyword = str(self.nproc_per_node).strip().lower()
         by_keyword = keyword in ("auto", "gpu")
         self.nproc_per_node = (

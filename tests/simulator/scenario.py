@@ -116,6 +116,9 @@ class Scenario:
             are_peers_blocked=chance.random() < 0.15,
             upload_seconds=chance.choice([(0.1, 0.1, 2), (0.1, 4, 14)]),
         )
+        if self.low < self.high and chance.random() < 0.4:
+            larger = [count for count in range(self.low + 1, self.high + 1) if chance.random() < 0.4]
+            self.options["node_counts"] = (self.low, *larger)
 
     def start(self):
         world = World(self.seed, 200_000 * self.high, self.latency, self.is_atomic)
@@ -257,6 +260,8 @@ def check(scenario, cluster):
     for round_ in cluster.training.rounds.values():
         indexes = {group.index for group in round_.groups if group.index and not group.index.error}
         assert len(indexes) <= 1, "the ranks of a round have different indexes"
+        counts = scenario.options.get("node_counts") or range(scenario.low, scenario.high + 1)
+        assert round_.ranks / cluster.workers in counts, "a round has a number of nodes that is ruled out"
     assert not cluster.audit.findings, cluster.audit.findings[0]
     # Otherwise a node that lives on may be out of the job's reach, or a save void.
     if not {fault.kind for fault in scenario.faults} & {*OUT_OF_REACH, *DAMAGE}:
@@ -289,7 +294,8 @@ def _check_budget(scenario, cluster):
             if "the network" not in failure.summary or not {"partition", "abandon"} & {each.kind for each in harmful}:
                 assert failure.node in struck, f"the wrong node is blamed: {failure.summary}"
                 assert not is_charged or round_.nodes - len(struck) < scenario.low, "a free loss was charged"
-            assert is_charged or round_.nodes > scenario.low, "a loss below the minimum was free"
+            assert is_charged or round_.nodes + len(round_.spares) > scenario.low, "a loss below the minimum was free"
+            assert len({*round_.spares}) + round_.nodes <= scenario.high, "a node counts twice"
             assert not round_.spends_restart or preemptions is None, "a loss spent a restart"
         elif failure:
             assert round_.spends_restart, "a fault was free"

@@ -60,6 +60,9 @@ class Agent:
         self._changes = Changes()
         self._unanswered = 0
         self._round: Supervisor | None = None
+        self._last_round = 0
+        self._last_node_rank = 0
+        self._is_spare = False
         self.saves = Saves(node.name, None if self.failure else self._launcher.copies)
 
     @property
@@ -79,7 +82,9 @@ class Agent:
         self._is_ready = False
         self._wants_stacks = False
         self._waiting_for = ""
-        connection.send(Hello(controller, self.id, self.node, self.has_run, self.failure))
+        connection.send(
+            Hello(controller, self.id, self.node, self.has_run, self.failure, self._last_round, self._last_node_rank)
+        )
         try:
             return await first(
                 self._listen(),
@@ -112,12 +117,17 @@ class Agent:
 
     def _take(self, message: Message) -> None:
         match message:
-            case Heartbeat(waiting_for):
+            case Heartbeat(waiting_for, is_spare):
                 self._waiting_for = waiting_for
+                if is_spare and not self._is_spare:
+                    log.info("This node is a spare. It starts no workers until a round has a place for it.")
+                self._is_spare = is_spare
             case StartRound():
                 self._round = Supervisor(message, self._connection, self._settings, self._clock, self._shutdown)
                 self._is_ready = False
                 self.has_run = True
+                self._last_round = message.number
+                self._last_node_rank = message.node_rank
                 self.saves.begin_round(message.round_id)
                 self._changes.notify()
             case StopRound(reason) if self._round:

@@ -84,7 +84,7 @@ def lose(round_: Round, losses: Mapping[str, Loss], settings: Settings) -> Round
     hints = [_OOM_HINT] if loss is Loss.DIED else []
     failure = Failure(kind, f"node {text.listing(names)} {_LOSSES[loss]}", node=names[0], hints=hints)
     # A range that still has its minimum does what it was asked to.
-    spends = round_.nodes - len(losses) < settings.min_nodes
+    spends = round_.nodes + len(round_.spares) - len(losses) < settings.min_nodes
     has_budget = settings.max_preemptions is not None
     charges: dict[str, Any] = {"spends_restart": spends and not has_budget, "spends_preemption": spends and has_budget}
     return replace(round_, failure=failure, succeeded=False, **charges)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from ..core import text
@@ -64,9 +65,10 @@ def awaited(state: State) -> int:
     if state.participants:
         count = len(state.participants.keys() & set(_healthy(state)) | set(ready(state)))
     elif rounds:
-        count = rounds[-1].nodes - state.has_survivor
+        count = rounds[-1].nodes + len(rounds[-1].spares) - state.has_survivor
     else:
-        count = settings.max_nodes - (len(present(state)) - len(_healthy(state)))
+        unhealthy = len(present(state)) - len(_healthy(state))
+        count = settings.round_size(settings.max_nodes - unhealthy)
     return max(count, settings.min_nodes)
 
 
@@ -76,7 +78,37 @@ def next_round(state: State) -> list[int] | None:
         return None
     agents = ready(state)
     has_waited = state.now - state.quorum_since >= state.settings.last_call_timeout
-    return agents if has_waited or len(agents) >= awaited(state) else None
+    if not has_waited and len(agents) < awaited(state):
+        return None
+    return _fit_to_node_counts(state, agents) if state.settings.node_counts else agents
+
+
+def _last_node_ranks(state: State) -> dict[int, int]:
+    """Of the agents that were in the last round, under this controller or the one before."""
+    hellos = {agent: member.hello for agent, member in state.members.items()}
+    last_round = state.history.last_round
+    told = {agent: each.last_node_rank for agent, each in hellos.items() if 0 < each.last_round == last_round}
+    return told | {agent: node_rank for node_rank, agent in enumerate(state.participants)}
+
+
+def _fit_to_node_counts(state: State, agents: list[int]) -> list[int]:
+    """The controller's node, then the last round's, then spares. A node keeps its ranks, as it holds their shards."""
+    own, *others = agents
+    size = state.settings.round_size(len(agents))
+    last_node_ranks = _last_node_ranks(state)
+    others.sort(key=lambda agent: last_node_ranks.get(agent, math.inf))
+    chosen = others[: size - 1]
+    kept = {last_node_ranks[agent]: agent for agent in chosen if 0 < last_node_ranks.get(agent, 0) < size}
+    moved = (agent for agent in chosen if agent not in kept.values())
+    return [own, *(kept[node_rank] if node_rank in kept else next(moved) for node_rank in range(1, size))]
+
+
+def spares(state: State) -> list[str]:
+    """The live nodes beside the round. The replacement of one that the round has lost is not yet among them."""
+    if not state.settings.node_counts:
+        return []
+    in_round = {node.name for node in state.participants.values()}
+    return [name for name in _names(state, _healthy(state)) if name not in in_round]
 
 
 def successor(state: State) -> str | None:
@@ -99,7 +131,8 @@ def is_cut_off(state: State) -> bool:
     heard = {
         each.name for each in state.members.values() if state.now - each.heard_at < 3 * settings.heartbeat_interval
     }
-    silent = {node.name for node in state.participants.values()} - heard
+    in_round = [node.name for node in state.participants.values()]
+    silent = {*in_round, *state.history.spares} - heard
     return len(heard) < settings.min_nodes <= len(silent)
 
 
@@ -137,10 +170,16 @@ def waiting_for(state: State) -> str:
 
 def newcomers(state: State) -> list[str]:
     """The nodes for which the running round should stop now: once the job is full, or no more have come for a while."""
-    room = state.settings.max_nodes - len(state.participants)
-    last_call = state.settings.last_call_timeout
-    if room <= 0 or not (agents := [agent for agent in ready(state) if agent not in state.participants]):
+    settings = state.settings
+    size = len(state.participants)
+    room = settings.round_size(settings.max_nodes) - size
+    if room <= 0:
         return []
+    agents = [agent for agent in ready(state) if agent not in state.participants]
+    wanted = settings.round_size(size + len(agents)) - size
+    if wanted <= 0:
+        return []
+    last_call = settings.last_call_timeout
     waits = [state.now - state.members[agent].came_at for agent in agents]
     is_due = len(agents) >= room or min(waits) >= last_call or max(waits) >= _MOST_LAST_CALLS * last_call
-    return _names(state, agents) if is_due else []
+    return _names(state, agents[:wanted]) if is_due else []

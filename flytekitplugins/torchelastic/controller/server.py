@@ -103,6 +103,9 @@ class Server:
                         self._connections.pop(agent).close()
                 case Log(level, text):
                     log.log(level, "%s", text)
+                case Save() if isinstance(self._unsaved, OpenIndex) and self.state.phase is Phase.RUNNING:
+                    # The ranks wait for the index, and the history is saved again once that is open.
+                    pass
                 case Save() | Prepare() | OpenIndex():
                     self._unsaved = action
         if self._unsaved or self.state.phase is not phase:
@@ -176,7 +179,7 @@ class Server:
             elif isinstance(action, OpenIndex):
                 self._take(await self._open_index(action.history))
             else:
-                await self._job_log.amend(self.owner, history=action.history)
+                await self._save(action.history)
         if self.state.phase is Phase.RESIGNED:
             if self.state.leaving:
                 await self._changes.until(self._has_own_agent_left)
@@ -190,6 +193,17 @@ class Server:
         self.is_finished = True
         self._changes.notify()
         await asyncio.Future()
+
+    async def _save(self, history: History) -> None:
+        try:
+            await self._job_log.amend(self.owner, history=history)
+        except Superseded:
+            raise
+        except Exception as error:
+            # A spare's coming or going must not end a round that needs no blob store.
+            if self.state.phase is not Phase.RUNNING:
+                raise
+            log.warning("The job state was not written: %s", redact(str(error)))
 
     async def _link_attempts(self) -> None:
         """While the nodes gather. The round's preparation asks again, and reports any failure."""

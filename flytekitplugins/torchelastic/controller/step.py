@@ -106,6 +106,7 @@ class _Step:
         elif state.phase is Phase.GATHERING:
             self._gather()
         elif state.phase is Phase.RUNNING:
+            self._note_spares()
             self._resize()
         elif state.phase is Phase.STOPPING and state.counts and state.counts.keys() >= set(state.busy):
             self._agree()
@@ -141,7 +142,8 @@ class _Step:
         is_busy = state.phase in _IN_ROUND and agent in state.participants and agent not in state.reports
         match message:
             case Status():
-                self.actions.append(Send(agent, Heartbeat(state.waiting_for)))
+                is_spare = member.name in state.history.spares
+                self.actions.append(Send(agent, Heartbeat(state.waiting_for, is_spare)))
                 if status.leaving and not member.status.leaving:
                     state.departed_at = state.now
                 if status.leaving and is_busy:
@@ -265,7 +267,9 @@ class _Step:
         known = state.differences
         state.differences = versions.differences(nodes)
         self.actions += [Log(WARNING, line) for line in state.differences if line not in known]
-        round_ = Round(state.history.last_round + 1, len(nodes), sum(node.workers for node in nodes), self.time)
+        ranks = sum(node.workers for node in nodes)
+        spares = scaling_policy.spares(state)
+        round_ = Round(state.history.last_round + 1, len(nodes), ranks, self.time, spares=spares)
         state.history = failure_policy.begin(state.history, round_)
         self.actions.append(Prepare(state.history))
         self._enter(Phase.PREPARING)
@@ -310,6 +314,8 @@ class _Step:
                 if prepared.index:
                     self.actions.append(Send(agent, prepared.index.message))
             self.actions.append(Log(INFO, f"Round {round_.number}: {round_.ranks} rank(s) on {round_.nodes} node(s)."))
+            if round_.spares:
+                self._log_spares()
             if (lost := failure_policy.fruitless_losses(state.history)) >= _FRUITLESS_LOSSES:
                 advice = "Save more often, and when should_stop() turns true, or use steadier machines."
                 self.actions.append(
@@ -342,6 +348,18 @@ class _Step:
                 "at this stop cannot become whole. Call it on every rank, once a step.",
             )
         self.actions += [Send(agent, StopAt(call)) for agent in state.busy]
+
+    def _note_spares(self) -> None:
+        """They are in the job state, as the next controller must know whether this one's loss is free."""
+        state = self.state
+        spares = scaling_policy.spares(state)
+        if spares != state.history.spares:
+            state.history = failure_policy.record(state.history, replace(state.history.rounds[-1], spares=spares))
+            self._log_spares()
+            self.actions.append(Save(state.history))
+
+    def _log_spares(self) -> None:
+        self.actions.append(Log(INFO, f"Spare nodes: {text.listing(self.state.history.spares) or 'none'}."))
 
     def _resize(self) -> None:
         state = self.state
@@ -384,7 +402,7 @@ class _Step:
         settings = self.settings
         round_ = self.state.history.rounds[-1]
         reports = {node.name: state.reports[agent] for agent, node in state.participants.items()}
-        round_ = replace(round_, ended=round_.ended or self.time)
+        round_ = replace(round_, ended=round_.ended or self.time, spares=scaling_policy.spares(state))
         round_ = failure_policy.close_round(round_, reports, state.reasons, state.finding, settings)
         if state.stalled and round_.failure and round_.failure.kind is Kind.NODE_LOST:
             round_ = failure_policy.lose(round_, {state.name: Loss.SILENT}, settings)

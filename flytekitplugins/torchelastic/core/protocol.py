@@ -78,6 +78,9 @@ class Hello(Message):
     has_run: bool = False
     """Whether this pod has been in a round, or has had a container crash."""
     startup_failure: Failure | None = None
+    last_round: int = 0
+    """The number of the last round that it was in."""
+    last_node_rank: int = 0
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,7 @@ class Heartbeat(Message):
     """The controller's answer to each status."""
 
     waiting_for: str = ""
+    is_spare: bool = False
 
 
 @dataclass(frozen=True)

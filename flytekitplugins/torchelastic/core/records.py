@@ -318,6 +318,8 @@ class Round(Record):
     evidence: list[str] = field(default_factory=list)
     steps: Steps = field(default_factory=Steps)
     resume: Resume | None = None
+    spares: list[str] = field(default_factory=list)
+    """The nodes that wait beside it, now or as it ended."""
 
 
 @dataclass(frozen=True)
@@ -341,6 +343,10 @@ class History(Record):
     @property
     def last_round(self) -> int:
         return self.rounds[-1].number if self.rounds else 0
+
+    @property
+    def spares(self) -> list[str]:
+        return self.rounds[-1].spares if self.rounds else []
 
     @property
     def succeeded(self) -> bool:

@@ -36,6 +36,8 @@ class Settings:
     max_preemptions: int | None = None
     keep_checkpoints: int = 2
     upload_interval: float | None = None
+    node_counts: tuple[int, ...] = ()
+    """Empty if a round may have any number from the minimum to the maximum."""
     grace: float = 30
     shares_store: bool = True
     """Whether the controller serves the workers' store. Otherwise rank 0 does."""
@@ -44,6 +46,11 @@ class Settings:
     """Whether the operator deletes the pods that still run, with their logs, once one has exited 0."""
     endpoint: tuple[str, int] | None = None
     """Worker 0's name and port in a PyTorchJob. Without one, every node is in this process."""
+
+    def round_size(self, available: int) -> int:
+        """How many of so many nodes a round takes. 0 if they are too few."""
+        allowed = self.node_counts or [max(self.min_nodes, min(available, self.max_nodes))]
+        return max((count for count in allowed if count <= available), default=0)
 
     @property
     def budget(self) -> int:

@@ -105,7 +105,7 @@ def _rounds(state: State, now: float) -> str:
     rows = [
         (
             each.number,
-            each.nodes,
+            _size(each),
             each.ranks,
             _origin(each.resume) if each.resume else "",
             "" if each.steps.last is None else f"{each.steps.first} to {each.steps.last}",
@@ -153,14 +153,20 @@ def _title(state: State) -> str:
         return f"{'Succeeded' if history.succeeded else 'Failed'} after {history.last_round} round(s)"
     if state.phase in (Phase.GATHERING, Phase.RESIGNED):
         return state.waiting_for or "Between rounds"
-    return f"{state.phase.value.capitalize()} round {history.last_round} on {history.rounds[-1].nodes} node(s)"
+    return f"{state.phase.value.capitalize()} round {history.last_round} on {_size(history.rounds[-1], ' node(s)')}"
+
+
+def _size(round_: Round, unit: str = "") -> str:
+    spares = f" and {len(round_.spares)} spare(s)" if round_.spares else ""
+    return f"{round_.nodes}{unit}{spares}"
 
 
 def _nodes(state: State) -> str:
     rows = []
     for node in sorted(state.nodes.values(), key=lambda node: natural(node.name)):
-        versions = ", ".join(f"{name} {version}" for name, version in node.versions.items())
-        rows.append((node.name, "workers", "", f"{node.workers}; {versions}" if versions else node.workers))
+        versions = ", ".join(f"{library} {version}" for library, version in node.versions.items())
+        name = f"{node.name} (spare)" if node.name in state.history.spares else node.name
+        rows.append((name, "workers", "", f"{node.workers}; {versions}" if versions else node.workers))
         rows += [("", check.name, check.status, check.detail) for check in node.checks]
     rows += [("all", "versions", "warn", line) for line in state.differences]
     return "<h3>Nodes</h3>" + _table(["Node", "Check", "Status", "Finding"], rows)

@@ -54,6 +54,7 @@ def make_settings(
         max_preemptions=config.max_preemptions,
         keep_checkpoints=config.keep_checkpoints,
         upload_interval=cast("float | None", config.upload_interval),
+        node_counts=values.node_counts("node_counts", config.node_counts, low, high) if config.node_counts else (),
         grace=Settings.grace if grace is None else grace,
         shares_store=environment.get("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") != "1",
         in_pod=in_pod(ctx),

@@ -43,6 +43,14 @@ def _as_int(value: object) -> int | None:
     return int(value) if isinstance(value, numbers.Integral) and not isinstance(value, bool) else None
 
 
+def _as_ints(value: Any) -> tuple[int, ...] | None:
+    """Sorted, and each once: of a number, a collection, or a text such as "2, 4"."""
+    given = (value.replace(",", " ").split() or [""]) if isinstance(value, str) else value
+    given = given if isinstance(given, Collection) else [given]
+    found = {_as_int(each) for each in given} if len(given) <= _MOST_RANKS else {None}
+    return None if None in found else tuple(sorted(each or 0 for each in found))
+
+
 def count(field: str, value: object, least: int, example: object, most: int = _INT32_MAX) -> int:
     number = _as_int(value)
     if number is None or not least <= number <= most:
@@ -92,6 +100,20 @@ def node_range(field: str, value: object) -> tuple[int, int]:
     return low, high
 
 
+def node_counts(field: str, value: Any, low: int, high: int) -> tuple[int, ...]:
+    """For a job of `low` to `high` nodes."""
+    example = sorted({low, high})
+    counts = _as_ints(value)
+    if not counts:
+        raise invalid(field, value, "is not a list of numbers of nodes", example)
+    nnodes = low if low == high else f"{low}:{high}"
+    if outside := [each for each in counts if not low <= each <= high]:
+        raise invalid(field, value, f"has {outside[0]}, which is outside nnodes={nnodes!r}", example)
+    if counts[0] != low:
+        raise invalid(field, value, f"lacks {low}, the minimum of nnodes={nnodes!r}", [low, *counts])
+    return counts
+
+
 def size_in_bytes(quantity: object) -> int:
     return math.ceil(parse_quantity(quantity))
 
@@ -136,12 +158,10 @@ def container_name(field: str, value: object) -> str:
 def ranks(field: str, value: Any) -> str | tuple[int, ...]:
     if isinstance(value, str) and value.strip().lower() == "all":
         return "all"
-    given = (value.replace(",", " ").split() or [""]) if isinstance(value, str) else value
-    given = given if isinstance(given, Collection) else [given]
-    found = [_as_int(each) for each in given] if len(given) <= _MOST_RANKS else [None]
-    if any(each is None or each < 0 for each in found):
+    found = _as_ints(value)
+    if found is None or any(each < 0 for each in found):
         raise invalid(field, value, "is not 'all', a rank or a list of ranks", [0, 8])
-    return tuple(sorted({each or 0 for each in found}))
+    return found
 
 
 def module_names(field: str, value: Any) -> tuple[str, ...]:
