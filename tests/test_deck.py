@@ -3,12 +3,13 @@ import math
 import random
 import re
 from html.parser import HTMLParser
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from flytekit import FlyteContext
 
-from flytekitplugins.torchelastic import report
+from flytekitplugins.torchelastic import WorkerError, report
 from flytekitplugins.torchelastic.controller import failure_policy
 from flytekitplugins.torchelastic.controller.job_log import JobLog
 from flytekitplugins.torchelastic.core import progress
@@ -161,3 +162,11 @@ def test_the_history_of_a_long_job_stops_growing_and_still_accounts_for_all_its_
 def test_outside_a_task_report_does_nothing_and_says_so_once(capfd):
     report(1, loss=1), report(2)
     assert capfd.readouterr().err.count("outside an elastic task") == 1
+
+
+@pytest.mark.parametrize(("body", "title"), [("return 1", "Succeeded"), ("return 1 // 0", "Failed")])
+def test_a_local_run_says_where_its_deck_is(elastic, capfd, body, title):
+    with contextlib.suppress(WorkerError):
+        elastic(body, task="enable_deck=True")()
+    (path,) = re.findall(r"The deck is at file://(.*)", capfd.readouterr().err)
+    assert title in Page(Path(path).read_text()).text

@@ -258,6 +258,7 @@ def test_flytekits_frames_and_tasks_have_their_names():
     assert _flytekit._COMPILE.co_varnames[0] == "self" and {"self", "kwargs"} <= {*_flytekit._EXECUTE.co_varnames}
     assert _flytekit.has_function(ElasticTask(torchelastic.Elastic(), test_torch_has))
     assert "_ERROR_CODE" in inspect.getsource(utils)
+    assert len(inspect.signature(flytekit.PythonFunctionTask._write_decks).parameters) == 5
 
 
 def unsupported(library):

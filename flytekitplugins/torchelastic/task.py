@@ -36,7 +36,7 @@ from .spec import pod, values, variables
 _MOST_SIBLINGS = 1000
 
 
-class ElasticTask(_flytekit.FixedConfig, PythonFunctionTask):
+class ElasticTask(_flytekit.FixedConfig, _flytekit.NamedLocalDeck, PythonFunctionTask):
     """Runs its function on every rank of an elastic job."""
 
     def __init__(self, task_config: Elastic, task_function: Callable, **kwargs: Any) -> None:

@@ -7,10 +7,11 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from flytekit import ExecutionParameters, PodTemplate
+from flytekit import ExecutionParameters, FlyteContextManager, PodTemplate
 from flytekit.core.data_persistence import FileAccessProvider
 from flytekit.core.node import Node
 from flytekit.core.workflow import PythonFunctionWorkflow
@@ -18,6 +19,7 @@ from flytekit.types.directory import FlyteDirectory
 from flytekit.types.file import FlyteFile
 from fsspec.utils import get_protocol
 
+from ..core.log import log
 from ..core.retry import is_refusal, may_pass, remote_call, retrying
 from ..errors import UnsupportedVersionError
 
@@ -137,6 +139,30 @@ def write_deck(name: str, params: Any) -> None:
     from flytekit.deck.deck import _output_deck
 
     _output_deck(name, params)
+
+
+def write_local_deck(params: Any) -> None:
+    """flytekit writes one only on success, and does not tell where."""
+    from flytekit.deck.deck import _get_deck
+
+    file = Path(FlyteContextManager.current_context().file_access.get_random_local_directory(), "deck.html")
+    try:
+        file.write_text(str(_get_deck(params, ignore_jupyter=True)), encoding="utf-8")
+    except Exception as error:
+        log.warning("The deck was not written: %s", error)
+    else:
+        log.info("The deck is at %s", file.absolute().as_uri())
+
+
+class NamedLocalDeck:
+    """For a task class."""
+
+    enable_deck: bool
+
+    def _write_decks(self, inputs: Any, outputs: Any, ctx: Any, params: Any) -> None:
+        super()._write_decks(inputs, outputs, ctx, params)  # type: ignore[misc]
+        if self.enable_deck and ctx.execution_state.is_local_execution():
+            write_local_deck(params)
 
 
 def after_writing_deck(action: Callable[[], None]) -> None:

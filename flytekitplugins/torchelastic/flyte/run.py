@@ -261,8 +261,7 @@ def _conclude(
         Deck("Elastic", publisher.page(state))
     if not history.succeeded:
         if task.enable_deck and is_local:
-            # flytekit writes a local deck only on success.
-            _flytekit.write_deck(task.name, params)
+            _flytekit.write_local_deck(params)
         cause = _users_exception(history.cause, folders) if is_local else None
         for each in folders:
             shutil.rmtree(each, ignore_errors=True)
