@@ -9,7 +9,7 @@ from .checkpoint.loading import Checkpoint
 from .config import Elastic
 from .errors import ElasticError, RetryableError, WorkerError
 from .flyte import _lightning, _transformers, lightning_best, lightning_resume, transformers_position  # noqa: F401
-from .flyte.checkpoints import get_checkpoint
+from .flyte.checkpoints import get_checkpoint, list_checkpoints
 from .worker.reporting import report
 from .worker.sampler import ElasticSampler
 from .worker.saving import save_checkpoint
@@ -26,6 +26,7 @@ __all__ = [
     "RunPolicy",
     "WorkerError",
     "get_checkpoint",
+    "list_checkpoints",
     "report",
     "run_script",
     "save_checkpoint",

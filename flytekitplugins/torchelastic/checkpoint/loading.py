@@ -8,6 +8,7 @@ import posixpath
 import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
@@ -66,17 +67,31 @@ class Checkpoint:
         return self._stored.series
 
     @property
+    def size(self) -> int:
+        """Its bytes in the blob store."""
+        return self._stored.size
+
+    @property
+    def time(self) -> datetime | None:
+        """Of its commit, in UTC. While it is only held, of its save. `None` where its format has none."""
+        self._note_if_stored()
+        return datetime.fromtimestamp(self._stored.time, timezone.utc) if self._stored.time else None
+
+    @property
     def uri(self) -> str:
         """What `get_checkpoint(fallback=...)` takes. For a checkpoint that is only held, it waits for the upload."""
         self._stored = self._storage.stored(self._stored)
         return self._stored.uri
 
-    @property
-    def _known_uri(self) -> str:
-        """Empty while it is only held."""
+    def _note_if_stored(self) -> None:
         job = self._storage.job
         if job and not self._stored.uri:
             self._stored = job.if_stored(self._stored) or self._stored
+
+    @property
+    def _known_uri(self) -> str:
+        """Empty while it is only held."""
+        self._note_if_stored()
         return self._stored.uri
 
     @property
@@ -131,6 +146,7 @@ class Checkpoint:
             with contextlib.suppress(Mismatch):
                 return Restorer(fresh, sources), sources
         sources = Sources(reader.manifests(is_same_layout), is_same_layout, True, reader.digest_of)
+        sources.joins_ranks = self._storage.joins_ranks
         if not any(each.outlines for each in sources.manifests):
             raise ValueError(f"{self._title} is a folder. Use download() to get its files.")
         return Restorer(fresh, sources), sources
@@ -150,6 +166,10 @@ class Checkpoint:
         Of a dict, it is a standard checkpoint of torch.distributed.checkpoint.
         """
         return self._download(lambda _: set())
+
+    def _is_folder(self) -> bool:
+        with self._reading(None) as reader:
+            return not any(each.outlines for each in reader.manifests(is_own_first=False))
 
     def _download_for_resume(self) -> Path:
         """Less the data of sharded checkpoints in it, of which a file comes when a rank of the node reads it."""
@@ -281,6 +301,15 @@ class LegacyCheckpoint(Checkpoint):
     def __init__(self, uri: str, files: dict[str, str], storage: RankStorage) -> None:
         super().__init__(StoredCheckpoint("", 0, None, uri, 0, 0, 0), storage, is_one_of_several=False)
         self._files = files
+
+    @property
+    def size(self) -> int:
+        addresses = self._files.values()
+        sizes = {folder: self._storage.blobs.sizes(folder) for folder in set(map(posixpath.dirname, addresses))}
+        return sum(sizes[posixpath.dirname(each)].get(posixpath.basename(each), 0) for each in addresses)
+
+    def _is_folder(self) -> bool:
+        return True
 
     def load(self, state: MutableMapping[str, Any]) -> None:
         raise ValueError(f"{self._title} is a folder. Use download() to get its files.")

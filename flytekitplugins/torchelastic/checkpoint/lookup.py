@@ -8,10 +8,11 @@ import re
 from collections.abc import Collection, Coroutine, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ..core.blobs import Blobs, ThreadedBlobs
 from ..core.checksums import LaterFormat
+from ..core.clients import FILES_AT_ONCE
 from ..core.records import StoredCheckpoint, checkpoint_label
 from ..core.text import listing, natural, redact
 from . import attempts, catalog_log, contents, relocation
@@ -25,6 +26,24 @@ _T = TypeVar("_T")
 _ATTEMPT_FILE = re.compile(r"/_elastic/(catalog/|index\.json$|earlier\.json$)")
 _MANIFEST = re.compile(r"[0-9a-f]{32}\.json")
 _FLYTES_FOLDER = "/_flytecheckpoints/"
+
+
+class Address(NamedTuple):
+    text: str
+    function: str
+    argument: str
+    """How the user has given it, for the messages."""
+
+    def __str__(self) -> str:
+        return f"{self.argument}={redact(self.text)!r}"
+
+    @property
+    def uri(self) -> str:
+        return self.text.rstrip("/")
+
+
+class NoCheckpoint(FileNotFoundError):
+    pass
 
 
 def _matching(
@@ -43,7 +62,12 @@ def newest(
 
 
 def newest_at(
-    address: str, storage: RankStorage, damaged: Collection[str], step: int | None, tag: str | None, series: str | None
+    address: Address,
+    storage: RankStorage,
+    damaged: Collection[str],
+    step: int | None,
+    tag: str | None,
+    series: str | None,
 ) -> Checkpoint | None:
     """`damaged` are the addresses that an earlier round could not load."""
     checkpoints = at(address, storage)[::-1]
@@ -52,7 +76,7 @@ def newest_at(
         if not each._is_one_of_several:
             return each
         try:
-            found = _whole(each._stored, address.rstrip("/"), storage.blobs, damaged)
+            found = _whole(each._stored, address.uri, storage.blobs, damaged)
         except Damage as problem:
             errors.append(damage_error(each.uri, problem))
             continue
@@ -65,9 +89,29 @@ def newest_at(
     present = listing([each._stored.label for each in checkpoints], 10)
     storage.warn(
         f"fallback {address} {wanted}",
-        f"get_checkpoint: fallback={address!r} has no checkpoint of {wanted}, so there is none. It has {present}.",
+        f"{address.function}: {address} has no checkpoint of {wanted}, so there is none. It has {present}.",
     )
     return None
+
+
+def all_at(address: Address, storage: RankStorage) -> list[Checkpoint]:
+    """The newest is last. An attempt that has begun a round, and has stored nothing yet, has none."""
+    try:
+        checkpoints = at(address, storage)
+    except NoCheckpoint:
+        if _run(catalog_log.read(ThreadedBlobs(storage.blobs), address.uri)) is None:
+            raise
+        return []
+
+    def located(checkpoint: Checkpoint) -> Checkpoint:
+        """In a copy, what an attempt has inherited still has the original's address."""
+        if not checkpoint.uri.startswith(address.uri):
+            with contextlib.suppress(Damage, FileNotFoundError):
+                return Checkpoint(_whole(checkpoint._stored, address.uri, storage.blobs, ()), storage)
+        return checkpoint
+
+    with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
+        return list(pool.map(located, checkpoints))
 
 
 def _whole(stored: StoredCheckpoint, prefix: str, blobs: Blobs, damaged: Collection[str]) -> StoredCheckpoint:
@@ -94,9 +138,9 @@ def _run(coroutine: Coroutine[Any, Any, _T]) -> _T:
         return thread.submit(asyncio.run, coroutine).result()
 
 
-def at(address: str, storage: RankStorage) -> list[Checkpoint]:
+def at(address: Address, storage: RankStorage) -> list[Checkpoint]:
     blobs = storage.blobs
-    uri = address.rstrip("/")
+    uri = address.uri
     try:
         stored = contents.parse(blobs.read(f"{uri}/{CONTENTS}"), uri).checkpoint
         # The folder may be a copy.
@@ -111,18 +155,16 @@ def at(address: str, storage: RankStorage) -> list[Checkpoint]:
     if any(map(_MANIFEST.fullmatch, names)):
         raise damage_error(uri, problem)
     if meant := _addresses_near(blobs, uri, names):
+        advice = redact(f"Give {listing(meant, 3)}")
         raise FileNotFoundError(
-            redact(
-                f"get_checkpoint: fallback={address!r} is a folder near a checkpoint, and not its address. Give "
-                f"{listing(meant, 3)}"
-            )
+            f"{address.function}: {address} is a folder near a checkpoint, and not its address. {advice}"
         )
     # What is left of an unfinished checkpoint is not a folder of the stock plugin's.
     if "/_elastic/checkpoints" not in uri and (saves := first_saves(blobs, prefixes)):
         return [LegacyCheckpoint(uri, sources(relocation.relocated(saves, uri, blobs)), storage)]
-    raise FileNotFoundError(
-        f"get_checkpoint: there is no checkpoint at fallback={redact(address)!r}. Give a checkpoint's uri, from a log "
-        "or an error, or an attempt's checkpoint address. Newer checkpoints may have replaced the one that was there."
+    raise NoCheckpoint(
+        f"{address.function}: there is no checkpoint at {address}. Give a checkpoint's uri, from a log or an error, "
+        "or an attempt's checkpoint address. Newer checkpoints may have replaced the one that was there."
     )
 
 

@@ -37,6 +37,10 @@ def _log_warning(topic: str, message: str) -> None:
     log.warning("%s", redact(message))
 
 
+def _ignore(count: int) -> None:
+    pass
+
+
 class Job(Protocol):
     """What a rank can ask and tell its agent about checkpoints."""
 
@@ -73,6 +77,11 @@ class RankStorage:
     loaded: set[str | None] = field(default_factory=set)
     """The series of which a checkpoint was loaded or downloaded."""
     reads: collections.Counter[str] = field(default_factory=collections.Counter)
+    joins_ranks: bool = False
+    """For an export, which needs what any rank has saved."""
+    expect_bytes: Callable[[int], None] = _ignore
+    count_bytes: Callable[[int], None] = _ignore
+    """For a progress bar: what is about to be downloaded, and what has come."""
 
     def __getstate__(self) -> dict[str, object]:
         """A checkpoint may be sent to another process, which has no way to this rank's agent."""
@@ -222,7 +231,7 @@ class Reader:
     def _try_download(self, uri: str, name: str, path: Path) -> str | None:
         """Returns what is wrong with the file."""
         try:
-            self._storage.blobs.get(f"{uri}/{name}", str(path), self._size(name))
+            self._storage.blobs.get(f"{uri}/{name}", str(path), self._size(name), self._storage.count_bytes)
         except FileNotFoundError:
             return "is missing or cut short"
         if path.stat().st_size != self._size(name):
@@ -249,6 +258,7 @@ class Reader:
     def fetch(self, names: Iterable[str]) -> dict[str, Path]:
         """Completes the node's copy as far as these files go."""
         unique = list(dict.fromkeys(names))
+        self._storage.expect_bytes(sum(self._size(name) for name in unique if name not in self._paths))
         with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
             return dict(zip(unique, pool.map(self._fetch_one, unique), strict=True))
 
@@ -266,5 +276,6 @@ class Reader:
             target = folder / path
             once(self._storage.shared or self._marks, str(target), lambda: self._copy_out(name, target), target.exists)
 
+        self._storage.expect_bytes(sum(map(self._size, files.values())))
         with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
             list(pool.map(copy, files, files.values()))

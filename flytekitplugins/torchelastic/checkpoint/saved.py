@@ -40,6 +40,8 @@ class Sources:
     digest_of: Callable[[Chunk], str]
     differing: dict[str, None] = field(default_factory=dict)
     """The names under which the ranks differed, and this one has got another's value."""
+    joins_ranks: bool = False
+    """Whether a dict gets the keys of all ranks, as of all of a pipeline's stages."""
 
     def saved(self, key: Any) -> Saved:
         decode = functools.cache(states.decode)
@@ -94,6 +96,10 @@ class Saved:
     @property
     def keys(self) -> list[Any]:
         return list(self.container.children) if self.container else []
+
+    @property
+    def keys_of_all_ranks(self) -> list[Any]:
+        return list(dict.fromkeys(key for each in self._containers if each for key in each.children))
 
     @property
     def is_divided(self) -> bool:

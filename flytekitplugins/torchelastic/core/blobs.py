@@ -122,11 +122,14 @@ class Blobs:
             # The next file need not wait while the store joins this one's parts.
             fs.put_file(path, uri, callback=clients.UploadProgress(memory.close, is_wanted), **transfer.options)
 
-    def get(self, uri: str, path: str, size: int) -> None:
+    def get(self, uri: str, path: str, size: int, count_bytes: Callable[[int], None] = lambda _: None) -> None:
         """`size` is the one that is expected."""
         transfer = clients.download(uri, size)
+        progress = clients.DownloadProgress(count_bytes)
         with clients.memory_for(transfer), self._file_system("download", uri) as fs:
-            fs.get_file(uri, path, **transfer.options)
+            fs.get_file(uri, path, callback=progress, **transfer.options)
+        # A local copy tells of no progress.
+        progress.absolute_update(size)
 
     def upload(self, uris: Sequence[str], paths: Sequence[str]) -> None:
         if paths:

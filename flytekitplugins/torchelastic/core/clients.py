@@ -122,6 +122,17 @@ class UploadProgress(Callback):
             self._when_sent()
 
 
+class DownloadProgress(Callback):
+    def __init__(self, count_bytes: Callable[[int], None]) -> None:
+        super().__init__()
+        self._count_bytes = count_bytes
+        self._counted = 0
+
+    def call(self, *_: object, **__: object) -> None:
+        self._count_bytes(self.value - self._counted)
+        self._counted = self.value
+
+
 class _Memory:
     def __init__(self) -> None:
         self._free = MEMORY

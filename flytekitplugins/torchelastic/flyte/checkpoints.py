@@ -1,4 +1,4 @@
-"""`get_checkpoint`, which works wherever flytekit can reach the blob store."""
+"""`get_checkpoint` and `list_checkpoints`, which work wherever flytekit can reach the blob store."""
 
 from __future__ import annotations
 
@@ -42,13 +42,33 @@ def get_checkpoint(
 def at_fallback(
     fallback: str | os.PathLike | None, step: int | None, tag: str | None, series: str | None
 ) -> Checkpoint | None:
-    # A FlyteDirectory would download itself if it were asked for its path.
-    if not (address := str(getattr(fallback, "remote_source", None) or fallback or "").strip()):
+    if not (address := _as_text(fallback)):
         return None
-    storage = (
-        saving.current.storage
-        if saving.current
-        else RankStorage(Blobs(FlyteContextManager.current_context().file_access))
-    )
     damaged = saving.current.known.settled.catalog.damaged if saving.current else []
-    return lookup.newest_at(address, storage, damaged, step, tag, series)
+    given = lookup.Address(address, "get_checkpoint", "fallback")
+    return lookup.newest_at(given, _storage(), damaged, step, tag, series)
+
+
+def list_checkpoints(address: str | os.PathLike | None = None) -> list[Checkpoint]:
+    """The stored checkpoints of all series, the newest last.
+
+    Args:
+        address: Any that `get_checkpoint(fallback=...)` takes. `None`: the task's own checkpoints.
+    """
+    if text := _as_text(address):
+        return lookup.all_at(lookup.Address(text, "list_checkpoints", "address"), _storage())
+    if saving.current:
+        return saving.current.stored_checkpoints()
+    say_once("list_checkpoints() is called outside an elastic task, so it finds any only at an address.")
+    return []
+
+
+def _as_text(address: str | os.PathLike | None) -> str:
+    # A FlyteDirectory would download itself if it were asked for its path.
+    return str(getattr(address, "remote_source", None) or address or "").strip()
+
+
+def _storage() -> RankStorage:
+    if saving.current:
+        return saving.current.storage
+    return RankStorage(Blobs(FlyteContextManager.current_context().file_access))

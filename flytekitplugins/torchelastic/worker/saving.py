@@ -94,6 +94,12 @@ class Saver:
             self._await_last("get_checkpoint")
         return (Checkpoint(stored, self.storage) for stored in self.known.newest_first())
 
+    def stored_checkpoints(self) -> list[Checkpoint]:
+        """The newest is last."""
+        if os.getpid() == self._pid:
+            self._await_last("list_checkpoints")
+        return [Checkpoint(each, self.storage) for each in self.known.newest_first() if each.uri][::-1]
+
     def find(self, step: int | None, tag: str | None, series: str | None) -> Checkpoint | None:
         found = lookup.newest(self.checkpoints(), step, tag, series)
         if found and (step is not None or tag is not None):
