@@ -21,6 +21,7 @@ setup(
         "numpy",
         "nvidia-ml-py>=12",
         "psutil>=5.9",
+        "safetensors>=0.4",
         "tenacity>=8.2",
         "xxhash>=3",
         # flytekit admits older ones, which cannot be told how much to hold in memory.
@@ -33,6 +34,7 @@ setup(
         "fsspec",
         "mashumaro",
         "pyyaml",
+        "rich",
     ],
     extras_require={
         "examples": ["scikit-learn"],

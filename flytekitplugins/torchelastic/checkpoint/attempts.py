@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import json
 import os
+import re
 
 from ..core.blobs import AsyncBlobs, Blobs
 from ..core.log import log
@@ -16,6 +17,8 @@ from ..core.text import redact
 _MOST_EARLIER = 100
 _POLL = 0.5
 _ENDED = "attempt.done"
+_NOTE = "checkpoint"
+_NOTE_PATH = re.compile(rf"(?:(?P<task>.*)/)?(?P<attempt>\d+)/_elastic/{_NOTE}")
 
 
 def _own(prefix: str, name: str) -> str:
@@ -46,7 +49,7 @@ def link(blobs: Blobs, prefix: str, previous: str | None, output_prefix: str | N
     # Flyte's output prefixes end in the attempt's number, so a note there bridges an attempt that never ran.
     node_prefix, _, attempt = (output_prefix or "").rstrip("/").rpartition("/")
     numbers = range(int(attempt), -1, -1) if attempt == os.environ.get("FLYTE_ATTEMPT_NUMBER") else ()
-    notes = [_own(f"{node_prefix}/{number}", "checkpoint") for number in numbers]
+    notes = [_own(f"{node_prefix}/{number}", _NOTE) for number in numbers]
     if notes:
         blobs.create(notes[0], prefix.encode())
     if not previous:
@@ -57,6 +60,14 @@ def link(blobs: Blobs, prefix: str, previous: str | None, output_prefix: str | N
     earlier = list(dict.fromkeys([previous, last, *earlier_than(blobs, last)]))[:_MOST_EARLIER]
     blobs.create(_own(prefix, "earlier.json"), json.dumps(earlier).encode())
     return earlier
+
+
+def latest_below(blobs: Blobs, folder: str) -> dict[str, str]:
+    """The checkpoint prefix of each task's latest attempt, by the path from this folder to the task's attempts."""
+    notes = filter(None, map(_NOTE_PATH.fullmatch, blobs.sizes(folder)))
+    latest = {note["task"] or "": note.string for note in sorted(notes, key=lambda note: int(note["attempt"]))}
+    contents = {task: blobs.read(f"{folder}/{path}") for task, path in latest.items()}
+    return {task: content.decode() for task, content in contents.items() if content}
 
 
 async def mark_stopping(blobs: AsyncBlobs, prefix: str, agent: str, lease: float) -> None:

@@ -64,6 +64,10 @@ def redact(text: str, requested: Iterable[str] = ()) -> str:
     return text
 
 
+def one_line(error: BaseException) -> str:
+    return redact(f"{type(error).__name__}: {' '.join(str(error).split())}")
+
+
 def clip(lines: Sequence[str], most: int, head: int | None = None) -> list[str]:
     """At most `most` lines of bounded width: the first `head`, and the last."""
     head = most // 2 if head is None else head

@@ -15,11 +15,12 @@ from types import ModuleType
 import click
 from flytekit import ImageSpec
 
-from .core.log import log
-from .core.text import redact
-from .doctor import examine_here, table
-from .spec import manifest, pod
-from .task import ElasticTask
+from ..core.log import log
+from ..core.text import one_line
+from ..doctor import examine_here, table
+from ..spec import manifest, pod
+from ..task import ElasticTask
+from . import checkpoints
 
 _PACKAGE = "flytekitplugins-torchelastic"
 
@@ -27,6 +28,10 @@ _PACKAGE = "flytekitplugins-torchelastic"
 @click.group()
 def main() -> None:
     """Tools for PyTorch elastic training on Flyte."""
+
+
+main.add_command(checkpoints.checkpoints)
+main.add_command(checkpoints.export)
 
 
 @main.command()
@@ -57,7 +62,7 @@ def render(file: Path, task: str, image: str | None) -> None:
         try:
             text = manifest.to_yaml(manifest.build(manifest.registered(found, image)), _notes(found))
         except (ValueError, AssertionError) as error:
-            raise click.ClickException(f"{task} cannot be registered: {_one_line(error)}") from error
+            raise click.ClickException(f"{task} cannot be registered: {one_line(error)}") from error
     for image_spec in filter(_lacks_plugin, manifest.image_specs(found)):
         click.echo(
             f"Warning: the ImageSpec {image_spec.name!r} does not list {_PACKAGE}, which each pod imports. "
@@ -96,11 +101,7 @@ def _load(file: Path) -> ModuleType:
     try:
         return importlib.import_module(".".join(path.relative_to(root).parts))
     except (Exception, SystemExit) as error:
-        raise click.ClickException(f"{file} cannot be imported: {_one_line(error)}") from error
-
-
-def _one_line(error: BaseException) -> str:
-    return redact(f"{type(error).__name__}: {' '.join(str(error).split())}")
+        raise click.ClickException(f"{file} cannot be imported: {one_line(error)}") from error
 
 
 @contextlib.contextmanager

@@ -1,0 +1,130 @@
+"""`flyte-elastic checkpoints` and `flyte-elastic export`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..checkpoint import export as exporting
+from ..checkpoint import lookup
+from ..checkpoint.copies import CheckpointCopies
+from ..checkpoint.loading import Checkpoint
+from ..checkpoint.reading import RankStorage
+from ..core import text
+from .source import Source, source_options
+
+_HEADINGS = ("STEP", "TAG", "SERIES", "SIZE", "TIME (UTC)", "ADDRESS")
+
+
+@contextlib.contextmanager
+def _short_errors() -> Iterator[None]:
+    """Each blob store, Flyte's client and a user's own classes raise errors of their own."""
+    try:
+        yield
+    except click.ClickException:
+        raise
+    except Exception as error:
+        is_ours = type(error) in (ValueError, FileNotFoundError, lookup.NoCheckpoint)
+        raise click.ClickException(text.redact(str(error)) if is_ours else text.one_line(error)) from error
+
+
+@click.command()
+@click.argument("source")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+@source_options
+def checkpoints(source: str, as_json: bool, **options: Any) -> None:
+    """List the stored checkpoints of SOURCE, an execution's name or an address. The newest is last."""
+    with _short_errors():
+        found = Source.find("checkpoints", source, **options)
+        by_task = {task: found.checkpoints_of(task) for task in found.addresses}
+        if as_json:
+            click.echo(json.dumps([_fields(each) for listed in by_task.values() for each in listed], indent=2))
+            return
+        for task, listed in by_task.items():
+            if task:
+                click.echo(f"Task {task}: {found.addresses[task].uri}")
+            click.echo(_table(listed) if listed else "No checkpoint is stored.")
+
+
+def _fields(checkpoint: Checkpoint) -> dict[str, Any]:
+    return {
+        "step": checkpoint.step,
+        "tag": checkpoint.tag,
+        "series": checkpoint.series,
+        "size": checkpoint.size,
+        "time": checkpoint.time.isoformat() if checkpoint.time else None,
+        "uri": checkpoint.uri,
+    }
+
+
+def _label(value: str | None) -> str:
+    """A user's text must not steer the terminal."""
+    if value is None:
+        return "-"
+    return value if value.isprintable() and value.strip() else repr(value)
+
+
+def _table(listed: list[Checkpoint]) -> str:
+    rows = [_HEADINGS]
+    for each in listed:
+        time = f"{each.time:%Y-%m-%d %H:%M:%S}" if each.time else "-"
+        rows.append((str(each.step), _label(each.tag), _label(each.series), text.size(each.size), time, each.uri))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+@click.command()
+@click.argument("source")
+@click.argument("file", type=click.Path(path_type=Path))
+@click.option("--key", help="Only this key of the saved state, such as model.")
+@click.option("--step", type=int, help="The newest checkpoint with this step.")
+@click.option("--tag", help="The newest checkpoint with this tag.")
+@click.option("--series", help="Look in this series.")
+@source_options
+def export(
+    source: str, file: Path, key: str | None, step: int | None, tag: str | None, series: str | None, **options: Any
+) -> None:
+    """Write the newest checkpoint of SOURCE as FILE: a .safetensors or .pt file, or a folder if it is one."""
+    target = file.expanduser().resolve()
+    # A saved value may be of a class of the user's.
+    sys.path.append(os.getcwd())
+    with _short_errors():
+        found = Source.find("export", source, **options)
+        address = found.only_address()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as name:
+            scratch = Path(name)
+            copies = CheckpointCopies(memory=None, disk=scratch / "copies", free_memory=lambda: 0)
+            storage = RankStorage(found.blobs, copies, shared=scratch, joins_ranks=True)
+            checkpoint = lookup.newest_at(address, storage, (), step, tag, series)
+            if checkpoint is None:
+                raise click.ClickException("No checkpoint fits. Choose one with --step, --tag and --series.")
+            with _progress_bar(storage):
+                exporting.export(checkpoint, key, target, scratch)
+    kind = "the folder " if target.is_dir() else ""
+    click.echo(f"Wrote the checkpoint of {checkpoint._stored.label} to {kind}{file}")
+
+
+@contextlib.contextmanager
+def _progress_bar(storage: RankStorage) -> Iterator[None]:
+    from rich import progress
+    from rich.console import Console
+
+    columns = (*progress.Progress.get_default_columns(), progress.DownloadColumn(binary_units=True))
+    with progress.Progress(*columns, console=Console(stderr=True), disable=not sys.stderr.isatty()) as bar:
+        download = bar.add_task("Downloading", total=None)
+
+        def expect_bytes(count: int) -> None:
+            bar.update(download, total=(bar.tasks[0].total or 0) + count)
+
+        storage.expect_bytes = expect_bytes
+        storage.count_bytes = lambda count: bar.advance(download, count)
+        yield

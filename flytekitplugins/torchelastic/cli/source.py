@@ -1,0 +1,88 @@
+"""The commands' SOURCE: an address, or an execution on the Flyte that pyflyte would use."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import click
+from flytekit.configuration import Config, TaskConfig
+from flytekit.configuration.plugin import get_plugin
+from flytekit.core.data_persistence import FileAccessProvider
+from flytekit.exceptions.user import FlyteEntityNotExistException
+
+from ..checkpoint import lookup
+from ..checkpoint.loading import Checkpoint
+from ..checkpoint.reading import RankStorage
+from ..core.blobs import Blobs
+from ..flyte.executions import checkpoint_addresses
+
+_CONSOLE_URL = re.compile(r"https?://.*/projects/([^/]+)/domains/([^/]+)/executions/([\w-]+)")
+
+
+def source_options(command: Callable) -> Callable:
+    options = [
+        click.option("-c", "--config", type=click.Path(exists=True, dir_okay=False), help="pyflyte's config file."),
+        click.option("-p", "--project", envvar="FLYTE_DEFAULT_PROJECT", help="The execution's project."),
+        click.option("-d", "--domain", envvar="FLYTE_DEFAULT_DOMAIN", help="The execution's domain."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+@dataclass
+class Source:
+    blobs: Blobs
+    addresses: dict[str, lookup.Address]
+    """By the task's place in its workflow, which is empty for an address that the user gave."""
+
+    @classmethod
+    def find(cls, command: str, source: str, config: str | None, project: str | None, domain: str | None) -> Source:
+        source = source.strip()
+        if not source:
+            raise click.ClickException("SOURCE is empty. Give an execution's name, or an address.")
+        if url := _CONSOLE_URL.match(source):
+            project, domain, source = url.groups()
+        elif "/" in source or os.path.exists(source):
+            data_config = Config.auto(config).data_config
+            files = FileAccessProvider(tempfile.gettempdir(), tempfile.gettempdir(), data_config)
+            address = source if "://" in source else os.path.abspath(os.path.expanduser(source))
+            return cls(Blobs(files), {"": lookup.Address(address, command, "SOURCE")})
+        defaults = TaskConfig.auto(config)
+        return cls._of_execution(command, source, config, project or defaults.project, domain or defaults.domain)
+
+    @classmethod
+    def _of_execution(cls, command: str, name: str, config: str | None, project: str, domain: str) -> Source:
+        remote = get_plugin().get_remote(config, project, domain)
+        try:
+            found = checkpoint_addresses(remote, name)
+        except FlyteEntityNotExistException:
+            raise click.ClickException(
+                f"There is no execution {name!r} in project {project!r} and domain {domain!r}, and no such folder. "
+                "Choose others with -p and -d."
+            ) from None
+        if not found:
+            raise click.ClickException(
+                f"No elastic task of the execution {name!r} has begun. If one has, give its address from its log."
+            )
+        addresses = {task: lookup.Address(address, command, "address") for task, address in found.items()}
+        return cls(Blobs(remote.file_access), addresses)
+
+    def checkpoints_of(self, task: str) -> list[Checkpoint]:
+        try:
+            return lookup.all_at(self.addresses[task], RankStorage(self.blobs))
+        except lookup.NoCheckpoint:
+            # An address from Flyte cannot be a slip of the keyboard.
+            if task:
+                return []
+            raise
+
+    def only_address(self) -> lookup.Address:
+        if len(self.addresses) > 1:
+            lines = "".join(f"\n  {task}: {address.uri}" for task, address in self.addresses.items())
+            raise click.ClickException(f"The execution has several elastic tasks. Give the address of one:{lines}")
+        return next(iter(self.addresses.values()))

@@ -1,0 +1,40 @@
+"""From an execution's name to the checkpoint addresses of its elastic tasks.
+
+Flyte tells a task's address only once the task has ended by itself. So this reads the note that each attempt leaves in
+its output prefix, which lies below the inputs of its workflow's node.
+"""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Iterator
+from typing import Any
+
+from flytekit.clients.helpers import iterate_node_executions
+
+from ..checkpoint import attempts
+from ..core.blobs import Blobs
+from ..core.text import natural
+
+_INPUTS = "/inputs.pb"
+
+
+def checkpoint_addresses(remote: Any, name: str) -> dict[str, str]:
+    """Of each task's latest attempt, by the task's place in the workflow, such as "n0"."""
+    blobs = Blobs(remote.file_access)
+    found = {}
+    for node_id, folder in _node_folders(remote.client, remote.fetch_execution(name=name).id):
+        for path, address in attempts.latest_below(blobs, folder).items():
+            found[posixpath.join(node_id, path).rstrip("/")] = address
+    return {place: found[place] for place in sorted(found, key=natural)}
+
+
+def _node_folders(client: Any, execution_id: Any) -> Iterator[tuple[str, str]]:
+    """A node's folder has those of its map's items, its dynamic tasks and its subworkflows too."""
+    for node in iterate_node_executions(client, execution_id):
+        node_id = node.id.node_id
+        if launched := node.closure.workflow_node_metadata:
+            for inner_id, folder in _node_folders(client, launched.execution_id):
+                yield f"{node_id}/{inner_id}", folder
+        elif node.input_uri.endswith(_INPUTS):
+            yield node_id, node.input_uri.removesuffix(_INPUTS)
