@@ -177,3 +177,40 @@ def templated() -> str:
 @task(task_config=Elastic(), requests=Resources(cpu="100m", mem="1Gi"))
 def out_of_memory() -> int:
     return len(b"x" * 2**31)
+
+
+@task(task_config=Elastic(nnodes="2:3", node_counts=[2]), requests=SMALL)
+def with_a_spare() -> int:
+    return until_stopped()
+
+
+@task(task_config=Elastic(nnodes=2), requests=SMALL, timeout=60)
+def never_ends() -> None:
+    import torch
+
+    save_checkpoint({"model": {"w": torch.arange(3)}}, 5).result()
+    print("training", flush=True)
+    signal.pause()
+
+
+@workflow
+def times_out() -> None:
+    never_ends()
+
+
+@task(task_config=Elastic(), requests=SMALL)
+def saves_its_number(number: int) -> int:
+    save_checkpoint({"number": number}, number)
+    return number
+
+
+@dynamic(requests=SMALL)
+def saves_in_a_dynamic(number: int) -> int:
+    return saves_its_number(number=number)
+
+
+@workflow
+def several() -> None:
+    saves_its_number(number=1)
+    map_task(saves_its_number)(number=[2, 3])
+    saves_in_a_dynamic(number=4)

@@ -11,6 +11,7 @@ import uuid
 from datetime import timedelta
 
 import pytest
+import torch
 import yaml
 from flytekit.configuration import Config
 from flytekit.remote import FlyteRemote
@@ -43,6 +44,15 @@ class Execution:
         execution = self.wait()
         assert execution.error is None
         return execution.outputs.get("o0", kind)
+
+    def command(self, name, *arguments):
+        command = [BIN / "flyte-elastic", name, self.name, "-p", PROJECT, "-d", DOMAIN, *arguments]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    def stored_steps(self):
+        listed = self.command("checkpoints", "--json")
+        assert listed.returncode == 0, listed.stderr
+        return [each["step"] for each in json.loads(listed.stdout)]
 
     def kubectl(self, *arguments):
         command = ["kubectl", "--namespace", f"{PROJECT}-{DOMAIN}", *arguments]
@@ -206,7 +216,7 @@ def test_a_retry_waits_for_a_slow_save_of_the_attempt_before():
 def test_recover_finds_the_checkpoint_though_the_last_attempt_died_in_its_import():
     execution = Execution(TASKS, "recoverable", BAD_ATTEMPT=1)
     failed = execution.wait()
-    assert "dies in its import" in failed.error.message
+    assert "dies in its import" in failed.error.message and execution.stored_steps() == [7]
     execution.name = execution.remote.client.recover_execution(failed.id, f"{execution.name}r").name
     assert execution.output(int) == 7
 
@@ -238,3 +248,35 @@ def test_a_bad_pod_neither_ends_a_range_nor_makes_it_succeed(trouble):
     assert not {"Succeeded", "Failed"} & {each["type"] for each in execution.job["status"]["conditions"]}
     execution.kubectl("exec", execution.pod(0), "--", "touch", "/dev/shm/release")
     assert execution.wait().error is None
+
+
+@needs_kubectl
+def test_a_spare_takes_a_killed_nodes_place_with_no_restart():
+    execution = Execution(TASKS, "with_a_spare")
+
+    def find_spare():
+        logs = [execution.kubectl("logs", execution.pod(index)) for index in range(3)]
+        spares = [index for index, log in enumerate(logs) if "This node is a spare" in log and "training" not in log]
+        return sum("training" in log for log in logs) == 2 and spares
+
+    (spare,) = wait_until(find_spare, "the spare", 300)
+    strike = "import os, time; print(time.time(), flush=True); os.kill(-1, 9)"
+    start = float(execution.kubectl("exec", execution.pod(1 if spare == 2 else 2), "--", "python", "-c", strike))
+    print(f"resumed after {float(execution.await_log(spare, r'resumed at ([0-9.]+)')[1]) - start:.1f} s")
+    assert execution.output(int) == 10
+
+
+@needs_kubectl
+def test_an_executions_name_finds_its_model_while_it_runs_and_after_a_timeout(tmp_path):
+    execution = Execution(TASKS, "times_out")
+    execution.await_log(1, "training")
+    assert execution.stored_steps() == [5] and not execution.remote.fetch_execution(name=execution.name).is_done
+    assert "timeout" in execution.wait().error.message.lower()
+    assert execution.command("export", tmp_path / "model.pt", "--key", "model").returncode == 0
+    assert torch.load(tmp_path / "model.pt")["w"].tolist() == [0, 1, 2]
+
+
+def test_each_elastic_task_of_an_execution_is_listed_and_export_asks_which(tmp_path):
+    execution = Execution(TASKS, "several")
+    assert execution.wait().error is None and execution.stored_steps() == [1, 2, 3, 4]
+    assert "Give the address of one" in execution.command("export", tmp_path / "all.pt").stderr
