@@ -3,8 +3,9 @@ VENV ?= .venv
 TORCH := torch==2.13.0
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+VERSION := $(shell sed -n 's/^ *version="\(.*\)",$$/\1/p' setup.py)
 # The sandbox's own registry.
-IMAGE ?= localhost:30000/torchelastic:0.3.0
+IMAGE ?= localhost:30000/torchelastic:$(VERSION)
 
 .PHONY: install example test test-slow test-gpu gpu-wheels lint test-cluster test-image test-clouds test-versions sandbox test-sandbox bench wheel
 
@@ -41,7 +42,7 @@ test-gpu:
 
 gpu-wheels:
 	$(PYTHON) -m pip wheel --quiet --wheel-dir wheels \
-		aiohttp flytekit flytekitplugins-kfpytorch numpy nvidia-ml-py psutil tenacity xxhash hypothesis pytest pytest-timeout
+		aiohttp flytekit flytekitplugins-kfpytorch numpy nvidia-ml-py psutil safetensors tenacity xxhash hypothesis pytest pytest-timeout
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -74,6 +75,7 @@ bench: $(VENV)/.test
 	$(BIN)/python -m benchmarks.checkpoints
 	$(BIN)/python -m benchmarks.checkpoint_faults
 	$(BIN)/python -m benchmarks.growth
+	$(BIN)/python -m benchmarks.sampler
 	$(BIN)/python -m benchmarks.transfers
 	MUTATIONS=1000 $(BIN)/pytest --timeout 900 tests/test_damage.py -k format
 	$(BIN)/python -m benchmarks.trainers

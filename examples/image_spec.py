@@ -4,13 +4,15 @@ make wheel
 REGISTRY=localhost:30000 pyflyte run --remote examples/image_spec.py world_size
 """
 
+import importlib.metadata
 import os
 
 from flytekit import ImageSpec, Resources, task
 
 from flytekitplugins.torchelastic import Elastic
 
-WHEEL = "dist/flytekitplugins_torchelastic-0.3.0-py3-none-any.whl"
+VERSION = importlib.metadata.version("flytekitplugins-torchelastic")
+WHEEL = f"dist/flytekitplugins_torchelastic-{VERSION}-py3-none-any.whl"
 REGISTRY = os.environ.get("REGISTRY", "localhost:30000")
 
 if git_url := os.environ.get("PLUGIN_GIT_URL"):

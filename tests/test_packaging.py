@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import os
 import re
 import shutil
 import subprocess
@@ -81,6 +82,16 @@ def test_the_wheels_for_a_gpu_machine_have_every_dependency_but_torch():
     declared = map(Requirement, importlib.metadata.requires("flytekitplugins-torchelastic"))
     needed = {importlib.metadata.distribution(each.name).name for each in declared if not each.marker}
     assert needed - brought == {"torch"}
+
+
+def test_the_version_is_set_in_one_place_and_heads_the_changelog():
+    version = re.search(r'version="(.*)"', (ROOT / "setup.py").read_text())[1]
+    assert re.findall(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.M)[0] == version
+    others = [ROOT / "Makefile", ROOT / "Dockerfile", ROOT / "sandbox/up", *ROOT.glob("examples/*.py")]
+    assert not [file for file in [*others, *ROOT.glob("flytekitplugins/**/*.py")] if version in file.read_text()]
+    command = ["make", "--dry-run", "sandbox"]
+    environment = {"PATH": os.environ["PATH"]}
+    assert f"torchelastic:{version}" in subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
 
 
 @pytest.mark.slow
