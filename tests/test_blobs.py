@@ -141,6 +141,7 @@ def test_an_upload_that_is_no_longer_wanted_ends_early_and_leaves_nothing(remote
     assert 0 < parts() <= 8 and s3.requests[-1][1].startswith("DELETE") and not blobs.sizes(prefix)
 
 
+@pytest.mark.slow
 def test_on_s3_a_save_and_an_output_wait_out_outages_and_the_checkpoint_outlives_a_restart_and_a_retry(
     s3, elastic, tmp_path
 ):
