@@ -7,7 +7,7 @@ VERSION := $(shell sed -n 's/^ *version="\(.*\)",$$/\1/p' setup.py)
 # The sandbox's own registry.
 IMAGE ?= localhost:30000/torchelastic:$(VERSION)
 
-.PHONY: install example test test-slow test-gpu gpu-wheels lint test-cluster test-image test-clouds test-versions sandbox test-sandbox bench wheel
+.PHONY: install example test test-slow test-gpu gpu-wheels lint test-cluster test-image test-clouds test-trackers test-versions sandbox test-sandbox bench wheel
 
 # Python compiles the few modules that are used, which is quicker than pip compiling all.
 INSTALL := $(BIN)/pip install --quiet --no-compile $(TORCH) --editable
@@ -58,6 +58,14 @@ test-image: $(VENV)/.test
 
 test-clouds: $(VENV)/.test
 	.ci/clouds
+
+# An environment of their own, which borrows from the usual one what it can.
+test-trackers: $(VENV)/.test
+	$(BIN)/python -m venv .cache/trackers
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(echo .cache/trackers/lib/python*/site-packages)/borrowed.pth"
+	.cache/trackers/bin/pip install --quiet wandb mlflow-skinny sqlalchemy alembic tensorboard
+	.cache/trackers/bin/python -m pytest -m trackers tests/test_trackers.py
 
 test-versions:
 	.ci/versions $(ONLY)

@@ -26,7 +26,7 @@ def pyflyte(*arguments):
 def test_no_example_or_doc_types_an_input_in_the_way_that_a_remote_run_drops():
     signatures = [
         signature
-        for file in [*ROOT.glob("examples/*.py"), *ROOT.glob("docs/*.md"), ROOT / "README.md"]
+        for file in [*ROOT.glob("examples/*.py"), *ROOT.glob("docs/**/*.md"), ROOT / "README.md"]
         for signature in re.findall(
             r"@(?:task|workflow|dynamic)\b.*?\bdef (\w+\(.*?\))(?: ->|:)", file.read_text(), re.S
         )

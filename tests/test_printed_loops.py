@@ -1,10 +1,9 @@
 """Each training loop in the docs, as it is printed, ends with an undisturbed run's weights."""
 
-import re
-
 import pytest
 
 from tests.harness.flyte import ROOT
+from tests.harness.printed import blocks_of
 
 BODY = """
     from tests.harness.printed import Reader
@@ -23,14 +22,14 @@ LIBRARIES = {
 }
 LOOPS = {
     f"{file.stem}-{number}": source
-    for file in sorted(ROOT.glob("docs/*.md"))
-    for number, source in enumerate(re.findall(r"```python\n(.*?)```", file.read_text(), re.S))
-    if "save_checkpoint(" in source or "FlyteCheckpoint(" in source
+    for file in sorted(ROOT.glob("docs/*/*.md"))
+    for number, source in enumerate(blocks_of(file, "python"))
+    if "should_stop()" in source or "FlyteCheckpoint(" in source
 }
 
 
 def test_the_loops_are_found():
-    assert len(LOOPS) == 7
+    assert len(LOOPS) == 8
 
 
 @pytest.mark.slow

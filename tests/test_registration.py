@@ -90,7 +90,7 @@ def test_the_wire_format_is_the_stock_plugins(recwarn):
 
 def test_the_docs_stock_task_gets_our_pod_and_keeps_the_stock_job(define):
     (source,) = re.findall(
-        r"```python\n(@task\(\n    task_config=kfpytorch.*?)```", (ROOT / "docs/switching.md").read_text(), re.S
+        r"```python\n(@task\(\n    task_config=kfpytorch.*?)```", (ROOT / "docs/guides/switching.md").read_text(), re.S
     )
     stock = define(f"from flytekitplugins import kfpytorch, torchelastic\n{source}").train
     template, ours = register(stock), registered(Elastic(dshm_size_limit="16Gi"))

@@ -25,7 +25,7 @@ pytestmark = [pytest.mark.sandbox, pytest.mark.timeout(900)]
 needs_kubectl = pytest.mark.skipif(not shutil.which("kubectl"), reason="needs kubectl, set up for Flyte's cluster")
 PROJECT, DOMAIN = os.environ.get("PROJECT", "flytesnacks"), os.environ.get("DOMAIN", "development")
 TASKS = "tests/sandbox_tasks.py"
-CLUSTERS = ROOT / "docs/clusters.md"
+CLUSTERS = ROOT / "docs/guides/clusters.md"
 
 
 class Execution:

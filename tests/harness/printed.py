@@ -1,6 +1,7 @@
 """What the docs' loops take for granted, with a kill in the first round and a stop in the second."""
 
 import os
+import re
 import signal
 import tempfile
 from datetime import timedelta
@@ -12,7 +13,12 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from flytekitplugins.torchelastic import get_checkpoint, save_checkpoint, should_stop
 
+from .flyte import ROOT
 from .worker import await_stop_order
+
+
+def blocks_of(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
 
 
 class Noisy(TensorDataset):
@@ -69,6 +75,14 @@ class Reader:
             model(batch).square().mean().backward()
             optimizer.step()
 
+        def loss_of(batch):
+            self.count_step()
+            return model(batch).square().mean()
+
+        def validate(model):
+            """Those after the restarts are worse."""
+            return abs(self.names["step"] - 101)
+
         def batch_of(step):
             return torch.rand(2, 4, generator=torch.Generator().manual_seed(2 * step + dist.get_rank()))
 
@@ -79,7 +93,9 @@ class Reader:
         model, optimizer = build(0)
         data = Noisy(torch.arange(45 * 64 * 4.0).view(-1, 4).sin())
         self.names |= {"model": model, "optimizer": optimizer, "data": data, "epochs": 3, "resume_from": None}
-        self.names |= {"build": build, "train_step": train_step, "batch_of": batch_of}
+        if "ElasticSampler" in source:
+            self.names |= {"data": data.tensors[0], "loss_of": loss_of}
+        self.names |= {"validate": validate, "build": build, "train_step": train_step, "batch_of": batch_of}
         self.names |= {"DataLoader": loader, "DistributedSampler": DistributedSampler}
 
     def _accelerate(self, _):

@@ -273,7 +273,7 @@ def check(scenario, cluster):
 
 
 def _check_budget(scenario, cluster):
-    """The table in docs/failures.md."""
+    """The table in docs/reference/failures.md."""
     history, real = cluster.history, {each.number: each for each in cluster.training.rounds.values()}
     harmful = [fault for fault in scenario.faults if fault.kind not in HARMLESS_TO_THE_BUDGET]
     struck = {f"job-worker-{fault.node}" for fault in harmful if fault.kind not in ("bug", "hang", *DAMAGE)}

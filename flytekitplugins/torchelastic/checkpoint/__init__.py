@@ -1,1 +1,1 @@
-"""Checkpoints that are whole or absent. docs/checkpoints.md describes the format."""
+"""Checkpoints that are whole or absent. docs/internals/checkpoint-format.md describes the format."""

@@ -1,4 +1,4 @@
-"""What one rank has saved, and in which of the checkpoint's files. docs/checkpoint-format.md describes it."""
+"""What one rank has saved, and in which of the checkpoint's files. docs/internals/checkpoint-format.md describes it."""
 
 from __future__ import annotations
 

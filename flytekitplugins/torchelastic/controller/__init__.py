@@ -1,1 +1,1 @@
-"""Decides for the whole job. docs/architecture.md has the state diagram."""
+"""Decides for the whole job. docs/internals/architecture.md has the state diagram."""

@@ -1,4 +1,4 @@
-"""Which of the saves that ranks have made are the checkpoint. Pure. docs/flytekit-checkpoints.md has the rules."""
+"""Which of the saves that ranks have made are the checkpoint, by docs/reference/flytekit-checkpoints.md. Pure."""
 
 from __future__ import annotations
 
