@@ -82,6 +82,24 @@ def test_after_a_takeover_the_last_rounds_nodes_come_before_the_spares(seed):
     assert before == [0, 4, 5] and {4, 5} < set(after)
 
 
+@pytest.mark.parametrize(("low", "high", "lost"), [(1, 2, [0]), (2, 4, [0, 3])])
+def test_a_takeover_waits_for_no_node_that_the_round_can_do_without(low, high, lost):
+    arrivals = dict.fromkeys(range(low, high), 12)
+    cluster = run(low, high, (low,), [Fault(40, "kill", each, None) for each in lost], arrivals=arrivals)
+    first, second = cluster.history.rounds
+    assert outcome(cluster) == ("outputs.pb", [low, low], 0) and second.started - first.ended < 3
+
+
+def test_a_spare_that_stays_shows_that_the_others_going_was_no_suspension():
+    cluster = run(2, 3, (2,), [Fault(40, "preempt", 0, 20), Fault(40, "preempt", 1, 20)], restarts=1)
+    assert outcome(cluster) == ("outputs.pb", [2, 2], 1)
+
+
+def test_a_suspension_with_a_spare_uses_no_restart():
+    for seed in range(6):
+        assert outcome(run(2, 3, (2,), [Fault(40, "suspend")], seed=seed))[::2] == ("outputs.pb", 0)
+
+
 def test_a_job_grows_only_when_the_next_count_is_reached_and_shrinks_to_the_one_below():
     cluster = run(2, 4, (2, 4), [Fault(200, "kill", 3, None)], arrivals={2: 50, 3: 150}, seconds=300)
     assert outcome(cluster) == ("outputs.pb", [2, 4, 2], 0) and cluster.history.spares == ["job-worker-2"]

@@ -82,8 +82,9 @@ class Agent:
         self._is_ready = False
         self._wants_stacks = False
         self._waiting_for = ""
+        has_run = self.has_run or self._is_spare
         connection.send(
-            Hello(controller, self.id, self.node, self.has_run, self.failure, self._last_round, self._last_node_rank)
+            Hello(controller, self.id, self.node, has_run, self.failure, self._last_round, self._last_node_rank)
         )
         try:
             return await first(

@@ -78,7 +78,7 @@ def next_round(state: State) -> list[int] | None:
         return None
     agents = ready(state)
     has_waited = state.now - state.quorum_since >= state.settings.last_call_timeout
-    if not has_waited and len(agents) < awaited(state):
+    if not (has_waited or len(agents) >= awaited(state) or _lacks_only_needless_spares(state, agents)):
         return None
     return _fit_to_node_counts(state, agents) if state.settings.node_counts else agents
 
@@ -89,6 +89,16 @@ def _last_node_ranks(state: State) -> dict[int, int]:
     last_round = state.history.last_round
     told = {agent: each.last_node_rank for agent, each in hellos.items() if 0 < each.last_round == last_round}
     return told | {agent: node_rank for node_rank, agent in enumerate(state.participants)}
+
+
+def _lacks_only_needless_spares(state: State, agents: list[int]) -> bool:
+    """After a takeover, nothing tells whether a spare that has not come is still there."""
+    if state.participants or not state.history.spares:
+        return False
+    settings = state.settings
+    survivors = _last_node_ranks(state).keys() & agents
+    has_all_survivors = len(survivors) >= state.history.rounds[-1].nodes - 1
+    return has_all_survivors and settings.round_size(len(agents)) >= settings.round_size(awaited(state))
 
 
 def _fit_to_node_counts(state: State, agents: list[int]) -> list[int]:

@@ -76,7 +76,7 @@ class Hello(Message):
     agent: str
     node: NodeInfo
     has_run: bool = False
-    """Whether this pod has been in a round, or has had a container crash."""
+    """Whether this pod has been in a round or a spare beside one, or has had a container crash."""
     startup_failure: Failure | None = None
     last_round: int = 0
     """The number of the last round that it was in."""
