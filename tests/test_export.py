@@ -83,6 +83,17 @@ def test_only_stored_checkpoints_are_listed_and_a_held_one_has_its_size_and_time
     assert saving(body, "list[int]", upload_interval=3600)() == [1]
 
 
+def test_a_look_at_another_jobs_steps_is_not_taken_for_a_resume(saving, attempt, capfd):
+    body = """
+        from flytekitplugins.torchelastic import list_checkpoints
+        steps = [each.step for each in list_checkpoints(address)]
+        save_checkpoint({"x": 1}, 1)
+        return steps
+        """
+    assert saving(body, "list[int]", "address: str")(address=attempt.checkpoints) == [1, 2, 2, 3]
+    assert "fresh model" not in capfd.readouterr().err
+
+
 def test_an_attempt_with_no_save_has_none_and_a_wrong_address_is_an_error(elastic, tmp_path):
     attempt = Attempt(tmp_path, elastic("return 1"))
     operator.run(attempt, forked=True)
@@ -169,7 +180,46 @@ def test_all_of_a_pipelines_stages_are_exported_and_stages_of_one_name_refused(n
     assert "different values for model.weight" in command("export", uri, tmp_path / "other.pt").stderr
 
 
-def test_a_folder_becomes_a_folder_and_replaces_no_other(node, tmp_path):
+def test_parts_whose_names_clash_are_not_mixed(node, tmp_path):
+    stages = [torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(count))) for count in (1, 2)]
+    uri = node.save(*({"model": each.state_dict(), "seed": number} for number, each in enumerate(stages))).uri
+    assert "the parts cannot be joined" in command("export", uri, tmp_path / "model.pt", "--key", "model").stderr
+    assert "The export has rank 0's" in export(uri, tmp_path / "seed.pt", "--key", "seed").stderr
+    assert torch.load(tmp_path / "seed.pt") == 0 and not (tmp_path / "model.pt").exists()
+
+
+def test_the_optimizers_of_several_stages_are_not_passed_off_as_one(node, tmp_path):
+    def stage(name):
+        model = torch.nn.ModuleDict({name: torch.nn.Linear(2, 2)})
+        optimizer = torch.optim.Adam(model.parameters())
+        model[name](torch.ones(2)).sum().backward()
+        optimizer.step()
+        return {"model": model, "optimizer": optimizer}
+
+    uri = node.save(stage("a"), stage("b")).uri
+    assert "different parts of optimizer" in command("export", uri, tmp_path / "all.pt").stderr
+
+
+def test_a_checkpoints_own_address_needs_no_series_and_gives_a_file_of_the_usual_mode(attempt, tmp_path):
+    uri = list_checkpoints(attempt.checkpoints)[2].uri
+    export(uri, tmp_path / "all.pt")
+    export(f"{uri}/checkpoint.json", tmp_path / "all.safetensors")
+    assert torch.load(tmp_path / "all.pt")["series"] == "fold\x1b"
+    assert (tmp_path / "all.safetensors").stat().st_mode == (tmp_path / "all.pt").stat().st_mode
+
+
+def test_a_checkpoint_that_its_job_deletes_meanwhile_is_not_called_damaged(node, tmp_path, mocker):
+    uri, get = node.save({"w": torch.ones(3)}).uri, Blobs.get
+
+    def delete_and_get(*arguments):
+        shutil.rmtree(uri, ignore_errors=True)
+        get(*arguments)
+
+    mocker.patch.object(Blobs, "get", delete_and_get)
+    assert "was deleted during the download" in command("export", uri, tmp_path / "w.pt").stderr
+
+
+def test_a_folder_becomes_a_folder_and_replaces_no_other(node, tmp_path, monkeypatch):
     (saved := tmp_path / "saved" / "inner").mkdir(parents=True)
     (saved / "config.json").write_text("{}")
     uri = node.save(saved.parent).uri
@@ -177,6 +227,9 @@ def test_a_folder_becomes_a_folder_and_replaces_no_other(node, tmp_path):
     assert archives.files_in(tmp_path / "out") == {"inner/config.json": b"{}"}
     assert "Name a new folder" in command("export", uri, tmp_path / "out").stderr
     assert "has no key 'model'" in command("export", uri, tmp_path / "other", "--key", "model").stderr
+    (tmp_path / "empty").mkdir()
+    monkeypatch.chdir(tmp_path / "empty")
+    assert "Name a new folder" in command("export", uri, ".").stderr
 
 
 def test_the_released_formats_are_listed_and_exported(tmp_path):

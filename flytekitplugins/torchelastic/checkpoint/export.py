@@ -34,8 +34,8 @@ def export(checkpoint: Checkpoint, key: str | None, target: Path, scratch: Path)
 def _check_folder_target(key: str | None, target: Path) -> None:
     if key is not None:
         raise ValueError(f"This checkpoint is a folder, which has no key {key!r}. Leave --key out to get its files.")
-    if target.exists() and (target.is_file() or any(target.iterdir())):
-        raise ValueError(f"This checkpoint is a folder, and {target} exists. Name a new folder, or an empty one.")
+    if target.exists() and (target.is_file() or target.samefile(".") or any(target.iterdir())):
+        raise ValueError(f"This checkpoint is a folder, and {target} exists. Name a new folder.")
 
 
 def _check_file_target(target: Path) -> None:
@@ -67,8 +67,12 @@ def _write_safetensors(state: Mapping[str, Any], file: Path) -> None:
             tensors[name] = value.contiguous()
         else:
             others[name] = _as_json(name, value)
+    # The library makes a file that only its owner can read.
+    file.touch()
+    usual_mode = file.stat().st_mode
     # Transformers refuses a file with no format.
     save_file(tensors, file, metadata=others | {"format": "pt"})
+    file.chmod(usual_mode)
 
 
 def _as_json(name: str, value: Any) -> str:

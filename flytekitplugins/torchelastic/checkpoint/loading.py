@@ -35,6 +35,9 @@ DOWNLOAD_PREFIX = "checkpoint-"
 class Checkpoint:
     """A checkpoint that is whole, in the blob store or in the memory of the job's nodes. `get_checkpoint` gives one."""
 
+    _is_listed = False
+    """Whoever reads the step of such a one need not mean to resume from it."""
+
     def __init__(self, stored: StoredCheckpoint, storage: RankStorage, is_one_of_several: bool = True) -> None:
         """One that was asked for by its own address has no older one to stand in for it."""
         self._is_one_of_several = is_one_of_several
@@ -55,7 +58,8 @@ class Checkpoint:
 
     @property
     def step(self) -> int:
-        self._storage.steps_read[self.series] = self._stored.step
+        if not self._is_listed:
+            self._storage.steps_read[self.series] = self._stored.step
         return self._stored.step
 
     @property
@@ -120,6 +124,7 @@ class Checkpoint:
         with self._reading("Loaded") as reader:
             try:
                 restorer, sources = self._plan(reader, fresh)
+                sources.check_joins()
                 restorer.restore(reader.fetch(restorer.files()))
             except Mismatch as error:
                 raise ValueError(self._misfit(error)) from error.__cause__
@@ -152,7 +157,8 @@ class Checkpoint:
         return Restorer(fresh, sources), sources
 
     def _misfit(self, error: Mismatch) -> str:
-        message = f"{self._title} does not fit this state: {error}."
+        problem = "cannot be exported" if self._storage.joins_ranks else "does not fit this state"
+        message = f"{self._title} {problem}: {error}."
         if isinstance(error, MissingKey) and (tag := self.tag) is not None:
             message += (
                 f" It has the tag {tag!r}. Keep saves that a resume should not see in "
@@ -268,10 +274,11 @@ class Checkpoint:
     def _warn_of_differences(self, names: list[str], is_same_layout: bool) -> None:
         if names and not is_same_layout:
             changed = "mesh" if self._stored.ranks == self._storage.ranks else "world size"
+            result = f"The {changed} has changed, so all get rank 0's."
             self._storage.warn(
                 f"differing {self._key} {names[0]}",
                 f"The {self._stored.ranks} ranks that saved step {self._stored.step} had different values for "
-                f"{text.listing(names, 4)}. The {changed} has changed, so all get rank 0's.",
+                f"{text.listing(names, 4)}. " + ("The export has rank 0's." if self._storage.joins_ranks else result),
             )
 
 

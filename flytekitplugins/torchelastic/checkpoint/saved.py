@@ -42,6 +42,17 @@ class Sources:
     """The names under which the ranks differed, and this one has got another's value."""
     joins_ranks: bool = False
     """Whether a dict gets the keys of all ranks, as of all of a pipeline's stages."""
+    joined: set[str] = field(default_factory=set)
+    """The keys of the state below which that has added any."""
+
+    def check_joins(self) -> None:
+        """With some values from other ranks, and rank 0's where the names clash, it would be nobody's model."""
+        for key in sorted(self.joined):
+            if clashing := [name for name in self.differing if name.startswith(f"{key}.")]:
+                raise Mismatch(
+                    f"its ranks had different parts of {key}, and different values for {clashing[0]}, so the parts "
+                    "cannot be joined. Choose another --key, or load it as it was saved"
+                )
 
     def saved(self, key: Any) -> Saved:
         decode = functools.cache(states.decode)

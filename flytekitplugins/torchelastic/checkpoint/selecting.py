@@ -47,7 +47,8 @@ def for_container(saved: Saved, own: Mapping[Any, Any], is_users: bool) -> tuple
     keys = saved.keys
     has_moved = not set(held) <= set(keys) or (not saved.sources.is_same_layout and saved.is_divided)
     is_mapping = saved.container is not None and isinstance(saved.container.shell, Mapping)
-    if is_mapping and saved.sources.joins_ranks:
+    if is_mapping and saved.sources.joins_ranks and saved.is_divided:
+        saved.sources.joined.add(str(saved.path[0]))
         return saved, saved.keys_of_all_ranks
     if held and has_moved and is_mapping and all(map(saved.child, held)):
         plain = [key for key in keys if not any(item.dtype for item in saved.child(key).items())]

@@ -19,6 +19,7 @@ from ..checkpoint.copies import CheckpointCopies
 from ..checkpoint.loading import Checkpoint
 from ..checkpoint.reading import RankStorage
 from ..core import text
+from ..core.blobs import Blobs
 from .source import Source, source_options
 
 _HEADINGS = ("STEP", "TAG", "SERIES", "SIZE", "TIME (UTC)", "ADDRESS")
@@ -93,24 +94,43 @@ def export(
     source: str, file: Path, key: str | None, step: int | None, tag: str | None, series: str | None, **options: Any
 ) -> None:
     """Write the newest checkpoint of SOURCE as FILE: a .safetensors or .pt file, or a folder if it is one."""
-    target = file.expanduser().resolve()
+    target = Path(os.path.expanduser(file)).resolve()
     # A saved value may be of a class of the user's.
     sys.path.append(os.getcwd())
     with _short_errors():
         found = Source.find("export", source, **options)
-        address = found.only_address()
+        task = found.only_task()
+        listed = found.checkpoints_of(task)
+        if not listed:
+            raise click.ClickException(f"{source} has no stored checkpoint.")
+        if series is None and not listed[0]._is_one_of_several:
+            # Its own address leaves no doubt.
+            series = listed[0].series
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as name:
             scratch = Path(name)
             copies = CheckpointCopies(memory=None, disk=scratch / "copies", free_memory=lambda: 0)
             storage = RankStorage(found.blobs, copies, shared=scratch, joins_ranks=True)
-            checkpoint = lookup.newest_at(address, storage, (), step, tag, series)
+            checkpoint = lookup.newest_at(found.addresses[task], storage, (), step, tag, series)
             if checkpoint is None:
                 raise click.ClickException("No checkpoint fits. Choose one with --step, --tag and --series.")
-            with _progress_bar(storage):
+            with _progress_bar(storage), _explaining_deletion(checkpoint, found.blobs):
                 exporting.export(checkpoint, key, target, scratch)
     kind = "the folder " if target.is_dir() else ""
     click.echo(f"Wrote the checkpoint of {checkpoint._stored.label} to {kind}{file}")
+
+
+@contextlib.contextmanager
+def _explaining_deletion(checkpoint: Checkpoint, blobs: Blobs) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        if blobs.names(checkpoint.uri):
+            raise
+        raise click.ClickException(
+            f"The checkpoint of {checkpoint._stored.label} was deleted during the download, as a running job does once "
+            "it has newer ones. Try again, or export one with a --tag."
+        ) from None
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from flytekit.core.data_persistence import FileAccessProvider
 from flytekit.exceptions.user import FlyteEntityNotExistException
 
 from ..checkpoint import lookup
+from ..checkpoint.contents import CONTENTS
 from ..checkpoint.loading import Checkpoint
 from ..checkpoint.reading import RankStorage
 from ..core.blobs import Blobs
@@ -51,7 +52,7 @@ class Source:
             data_config = Config.auto(config).data_config
             files = FileAccessProvider(tempfile.gettempdir(), tempfile.gettempdir(), data_config)
             address = source if "://" in source else os.path.abspath(os.path.expanduser(source))
-            return cls(Blobs(files), {"": lookup.Address(address, command, "SOURCE")})
+            return cls(Blobs(files), {"": lookup.Address(address.removesuffix(f"/{CONTENTS}"), command, "SOURCE")})
         defaults = TaskConfig.auto(config)
         return cls._of_execution(command, source, config, project or defaults.project, domain or defaults.domain)
 
@@ -81,8 +82,8 @@ class Source:
                 return []
             raise
 
-    def only_address(self) -> lookup.Address:
+    def only_task(self) -> str:
         if len(self.addresses) > 1:
             lines = "".join(f"\n  {task}: {address.uri}" for task, address in self.addresses.items())
             raise click.ClickException(f"The execution has several elastic tasks. Give the address of one:{lines}")
-        return next(iter(self.addresses.values()))
+        return next(iter(self.addresses))

@@ -55,6 +55,13 @@ def list_checkpoints(address: str | os.PathLike | None = None) -> list[Checkpoin
     Args:
         address: Any that `get_checkpoint(fallback=...)` takes. `None`: the task's own checkpoints.
     """
+    listed = _stored_at(address)
+    for each in listed:
+        each._is_listed = True
+    return listed
+
+
+def _stored_at(address: str | os.PathLike | None) -> list[Checkpoint]:
     if text := _as_text(address):
         return lookup.all_at(lookup.Address(text, "list_checkpoints", "address"), _storage())
     if saving.current:
