@@ -126,4 +126,4 @@ def test_real_pods_name_their_spare_and_it_resumes_in_a_killed_ones_place(saving
         wait_until(lambda: "This node is a spare" in job.log(1), "the replacement")
         assert job.end() == 4 and "outputs.pb" in job.files_at_result
     assert "Spare nodes: job-worker-2." in job.log(0) and "from peers" in job.log(2)
-    assert "Round 3" not in job.logs
+    assert "Round 3" not in job.logs and "Starting again (no restart used)" in job.log(0)

@@ -243,7 +243,7 @@ class Checkpoint:
             except Damage as problem:
                 raise damage_error(self.uri, problem) from self._report(problem)
         storage.loaded.add(self.series)
-        resume = Resume(self._key, self._stored.step, sum(reader.from_peers), sum(reader.from_store))
+        resume = Resume(self._key, self._stored.step, sum(reader.from_peers), sum(reader.from_store), self.series)
         if storage.job:
             storage.job.report_resume(resume)
         if verb and self._speaks(verb):

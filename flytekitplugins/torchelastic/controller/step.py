@@ -177,13 +177,15 @@ class _Step:
             self.actions.append(Log(WARNING, warning))
 
     def _note_resume(self, resume: Resume) -> None:
+        """A round is said to resume from the first that it reads with no series, or else from its latest series'."""
         history = self.state.history
-        known = history.rounds[-1].resume or Resume(resume.save, resume.step)
-        if known.save == resume.save:
+        known = history.rounds[-1].resume
+        if known and known.save == resume.save:
             from_peers = known.from_peers + resume.from_peers
-            from_store = known.from_store + resume.from_store
-            total = replace(known, from_peers=from_peers, from_store=from_store)
-            self.state.history = failure_policy.record(history, replace(history.rounds[-1], resume=total))
+            resume = replace(known, from_peers=from_peers, from_store=known.from_store + resume.from_store)
+        elif known and known.series in (None, resume.series):
+            return
+        self.state.history = failure_policy.record(history, replace(history.rounds[-1], resume=resume))
 
     def _note_progress(self, reported: progress.Progress) -> None:
         """The lowest rank that reports stands for the job."""
@@ -410,8 +412,9 @@ class _Step:
         state.quick_failures = state.quick_failures + 1 if failure_policy.is_quick_failure(round_) else 0
         if round_.failure:
             pause = f" in {seconds:g} s" if (seconds := failure_policy.backoff(state.quick_failures)) else ""
-            used = " Starting again{} ({} of {} used).".format(pause, *failure.budget(state.history, settings))
-            sequel = "" if failure_policy.is_decided(state.history, settings) else used
+            is_charged = round_.spends_restart or round_.spends_preemption
+            cost = "{} of {} used".format(*failure.budget(state.history, settings)) if is_charged else "no restart used"
+            sequel = "" if failure_policy.is_decided(state.history, settings) else f" Starting again{pause} ({cost})."
             self.actions.append(Log(WARNING, f"{failure.headline(round_).rstrip('.')}.{sequel}"))
         elif not round_.succeeded:
             self.actions.append(Log(INFO, failure.headline(round_)))

@@ -248,12 +248,13 @@ class Peer(Record):
 
 @dataclass(frozen=True)
 class Resume(Record):
-    """The checkpoint that a round's ranks have read first, and the bytes that their nodes fetched for it."""
+    """A checkpoint that a round's ranks have read, and the bytes that their nodes fetched for it."""
 
     save: str
     step: int
     from_peers: int = 0
     from_store: int = 0
+    series: str | None = None
 
 
 @dataclass(frozen=True)
