@@ -75,13 +75,15 @@ class Run(training.Run):
     def blocking(self) -> None:
         tensors, copies = local(self.state), [each.clone() for each in local(self.state).values()]
         writer = functools.partial(dcp.FileSystemWriter, "/dev/shm/dcp", sync_files=False)
+        # Its collectives come from another thread, and must not mix with those that time it.
+        group = dist.new_group()
         ways: dict[str, tuple[int, Callable]] = {
             "save_checkpoint": (7, lambda: save_checkpoint({"model": self.state}, 1)),
             "a plain copy": (
                 7,
                 lambda: [copy.copy_(each) for copy, each in zip(copies, tensors.values(), strict=True)],
             ),
-            "dcp.async_save": (4, lambda: dcp.async_save(self.state, storage_writer=writer())),
+            "dcp.async_save": (4, lambda: dcp.async_save(self.state, storage_writer=writer(), process_group=group)),
             "torch.save, checkpoint.save": (1, self.save_as_file),
         }
         for way, (count, action) in ways.items():
