@@ -145,7 +145,7 @@ def measure(sharded: bool, limits_peers: bool, faults: int, interval: float) -> 
         loads = job.events("loading", rank=0)
     training = spent[KEPT] + spent[OVERRUN] + spent[SAVING]
     cost = (1 - training) * interval
-    others = (f"{spent[KEPT] / training * (1 - cost / each):.0%} at {each} s" for each in OTHER_INTERVALS)
+    others = (f"{spent[KEPT] / training * max(0, 1 - cost / each):.0%} at {each} s" for each in OTHER_INTERVALS)
     print(f"{'Sharded' if sharded else 'Replicated'}, {'limited' if limits_peers else 'plain'} peers")
     print(*(f"  {share:5.1%} {name}" for name, share in spent.items()), sep="\n")
     print(f"  {len(loads)} rounds, of {statistics.mean(each['world'] for each in loads):.1f} nodes on average")
