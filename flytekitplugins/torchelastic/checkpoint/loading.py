@@ -35,7 +35,7 @@ DOWNLOAD_PREFIX = "checkpoint-"
 class Checkpoint:
     """A checkpoint that is whole, in the blob store or in the memory of the job's nodes. `get_checkpoint` gives one."""
 
-    _is_listed = False
+    _is_listed: bool = False
     """Whoever reads the step of such a one need not mean to resume from it."""
 
     def __init__(self, stored: StoredCheckpoint, storage: RankStorage, is_one_of_several: bool = True) -> None:
