@@ -65,7 +65,7 @@ def _stored_at(address: str | os.PathLike | None) -> list[Checkpoint]:
     if text := _as_text(address):
         return lookup.all_at(lookup.Address(text, "list_checkpoints", "address"), _storage())
     if saving.current:
-        return saving.current.stored_checkpoints()
+        return [each for each in saving.current.checkpoints("list_checkpoints") if each._stored.uri][::-1]
     say_once("list_checkpoints() is called outside an elastic task, so it finds any only at an address.")
     return []
 

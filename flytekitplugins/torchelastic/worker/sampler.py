@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import operator
 import os
 from collections.abc import Iterator, Sized
 from typing import Any
 
 from ..core.log import log
 from .permutation import shuffled
+from .saving import whole_number
 
 # Enough to make NumPy's overhead small, and few enough for the processor's cache.
 _SAMPLES_AT_ONCE = 2**14
@@ -101,12 +101,7 @@ def _length_of(dataset: Any) -> int:
 
 
 def _whole_number(field: str, value: Any, example: int, least: int | None = None) -> int:
-    try:
-        number = int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
-    except TypeError:
-        raise TypeError(
-            f"ElasticSampler: {field}={value!r} is not a whole number. For example: {field}={example}"
-        ) from None
+    number = whole_number("ElasticSampler", value, field, example)
     if least is not None and number < least:
         raise ValueError(f"ElasticSampler: {field}={value!r} is below {least}. For example: {field}={example}")
     return number

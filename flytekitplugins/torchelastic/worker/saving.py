@@ -88,17 +88,11 @@ class Saver:
     def _follower(self) -> Follower:
         return Follower(self._channel, self._assignment.round_id, self.storage)
 
-    def checkpoints(self) -> Iterator[Checkpoint]:
+    def checkpoints(self, caller: str = "get_checkpoint") -> Iterator[Checkpoint]:
         """The newest first. With this rank's own last save, so that all ranks get the same answer."""
         if os.getpid() == self._pid:
-            self._await_last("get_checkpoint")
+            self._await_last(caller)
         return (Checkpoint(stored, self.storage) for stored in self.known.newest_first())
-
-    def stored_checkpoints(self) -> list[Checkpoint]:
-        """The newest is last."""
-        if os.getpid() == self._pid:
-            self._await_last("list_checkpoints")
-        return [Checkpoint(each, self.storage) for each in self.known.newest_first() if each.uri][::-1]
 
     def find(self, step: int | None, tag: str | None, series: str | None) -> Checkpoint | None:
         found = lookup.newest(self.checkpoints(), step, tag, series)
@@ -293,10 +287,10 @@ def enter(
     return current
 
 
-def whole_number(function: str, step: Any) -> int:
+def whole_number(function: str, value: Any, field: str = "step", example: int = 100) -> int:
     with contextlib.suppress(TypeError):
-        return int(step) if isinstance(step, float) and step.is_integer() else operator.index(step)
-    raise TypeError(f"{function}: step={step!r} is not a whole number. For example: step=100")
+        return int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
+    raise TypeError(f"{function}: {field}={value!r} is not a whole number. For example: {field}={example}")
 
 
 def check_series(function: str, series: Any) -> None:
