@@ -10,6 +10,7 @@ import pytest
 
 from flytekitplugins.torchelastic import RetryableError, WorkerError, get_checkpoint
 from flytekitplugins.torchelastic.checkpoint import peers
+from flytekitplugins.torchelastic.controller.checkpointing import Checkpointing
 from flytekitplugins.torchelastic.core.blobs import Blobs
 from tests.harness import operator
 from tests.harness.flyte import Attempt, wait_until
@@ -21,7 +22,7 @@ HOUR = 3600
 @pytest.fixture
 def gate(tmp_path, mocker):
     """No checkpoint's file is uploaded until this file exists."""
-    file, put = tmp_path / "open", Blobs.put
+    file, put, await_stored = tmp_path / "open", Blobs.put, Checkpointing.await_stored
 
     def put_later(self, uri, path, is_wanted):
         while not file.exists():
@@ -30,7 +31,13 @@ def gate(tmp_path, mocker):
             time.sleep(0.01)
         put(self, uri, path, is_wanted)
 
+    async def open_at_the_end(self):
+        """A rank's failed assertion would otherwise show as a wait for the store."""
+        file.touch()
+        await await_stored(self)
+
     mocker.patch.object(Blobs, "put", put_later)
+    mocker.patch.object(Checkpointing, "await_stored", open_at_the_end)
     yield file
     file.touch()
 
@@ -62,10 +69,11 @@ def test_with_an_interval_no_save_waits_for_the_store_and_a_newer_one_stands_in(
     body = """
         from flytekitplugins.torchelastic.worker import saving
         dist.init_process_group("gloo")
-        futures, memory = [], saving.current.storage.copies.memory
+        futures, copies = [], saving.current.storage.copies
         for step in range(1, 11):
             futures.append(save_checkpoint({"x": torch.full([2**19], float(step))}, step))
-            assert len(list(memory.glob("*/*.distcp"))) <= 3
+            # The agent renames folders meanwhile, which a glob does not allow for.
+            assert 1 <= len({file.st_ino for file in copies._in_memory() if file.st_size > 2**20}) <= 3
         futures[-1].held.result()
         assert not any(each.done() for each in futures)
         dist.barrier()
