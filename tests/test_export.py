@@ -156,6 +156,8 @@ def test_safetensors_has_other_values_in_its_header_and_refuses_what_it_cannot_h
     before = file.read_bytes()
     result = command("export", node.save(state | {"seen": {1}}).uri, file)
     assert "cannot hold seen, of type set" in result.stderr and file.read_bytes() == before
+    result = command("export", node.save({"phases": torch.ones(2, dtype=torch.complex128)}).uri, file)
+    assert "cannot hold a tensor of torch.complex128" in result.stderr and file.read_bytes() == before
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_other(node, tmp_path, mocker):

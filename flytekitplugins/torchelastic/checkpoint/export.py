@@ -12,6 +12,7 @@ from .loading import Checkpoint
 
 _SAFETENSORS = ".safetensors"
 _SUFFIXES = (_SAFETENSORS, ".pt", ".pth")
+_ADVICE = "Export a .pt file, or choose a --key. For example: --key model"
 
 
 def export(checkpoint: Checkpoint, key: str | None, target: Path, scratch: Path) -> None:
@@ -70,16 +71,18 @@ def _write_safetensors(state: Mapping[str, Any], file: Path) -> None:
     # The library makes a file that only its owner can read.
     file.touch()
     usual_mode = file.stat().st_mode
-    # Transformers refuses a file with no format.
-    save_file(tensors, file, metadata=others | {"format": "pt"})
+    try:
+        # Transformers refuses a file with no format.
+        save_file(tensors, file, metadata=others | {"format": "pt"})
+    except KeyError as dtype:
+        raise ValueError(f"A .safetensors file cannot hold a tensor of {dtype}. {_ADVICE}") from None
     file.chmod(usual_mode)
 
 
 def _as_json(name: str, value: Any) -> str:
-    advice = "Export a .pt file, or choose a --key. For example: --key model"
     if name == "format":
-        raise ValueError(f"A .safetensors file keeps the name {name!r} for itself. {advice}")
+        raise ValueError(f"A .safetensors file keeps the name {name!r} for itself. {_ADVICE}")
     try:
         return json.dumps(value)
     except (TypeError, ValueError):
-        raise ValueError(f"A .safetensors file cannot hold {name}, of type {type(value).__name__}. {advice}") from None
+        raise ValueError(f"A .safetensors file cannot hold {name}, of type {type(value).__name__}. {_ADVICE}") from None
