@@ -44,7 +44,7 @@ class Node:
         self.stored = StoredCheckpoint(name, self._count, None, str(uri), sum(files.values()), ranks, 0)
         sums = {file: checksums.of_file(uri / file) for file in files}
         (uri / CONTENTS).write_bytes(checksums.dump(Contents(self.stored, manifests, files, checksums=sums)))
-        self.copies.drop_spare()
+        self.copies.drop_unused()
         self.copies.retire(name.__eq__)
         return self.checkpoint(0, ranks)
 

@@ -104,7 +104,7 @@ class LocalCopies:
 
     def _finish_copy(self, save: str) -> tuple[dict[str, int], dict[str, str]]:
         """The files' sizes and checksums."""
-        self._copies.drop_spare()
+        self._copies.drop_unused()
         files = self._copies.files(save)
         with ThreadPoolExecutor(_CHECKSUMS_AT_ONCE, "elastic-checksum") as pool:
             sums = pool.map(lambda name: checksums.of_file(self._copies.path(save, name)), files)
@@ -131,11 +131,9 @@ class LocalCopies:
 
     async def _retire(self, settled: Settled) -> None:
         # While nothing is being uploaded, that copy's memory waits for the next time that something is.
-        is_spare_doubled = (
-            self._settings.upload_interval is not None and len(settled.held) + len(settled.stored_copies) < 2
-        )
+        keeps_two = self._settings.upload_interval is not None and len(settled.held) + len(settled.stored_copies) < 2
         try:
-            await self._in_order(self._copies.retire, settled.needs, 2 if is_spare_doubled else 1, self._uploading)
+            await self._in_order(self._copies.retire, settled.needs, 2 if keeps_two else 1, self._uploading)
         except OSError as error:
             log.warning("An outdated copy of a checkpoint was not removed: %s", error)
 

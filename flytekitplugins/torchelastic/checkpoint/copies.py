@@ -22,8 +22,8 @@ from ..core.once import is_first, locked
 SHARE = 0.5
 LEAST_REUSED = 2**20
 _PREFIX = ".elastic-checkpoints-"
-_SPARE = "spare"
-_NEXT_SPARE = "next-spare"
+_RETIRED = "retired"
+_NEXT_RETIRED = "next-retired"
 _FILE_LIST = "files.json"
 _ORIGIN = "origin"
 
@@ -66,8 +66,8 @@ class CheckpointCopies:
 
     def __post_init__(self) -> None:
         # Listed once for each copy.
-        self._spare_files: dict[Path, os.stat_result] = {}
-        self._spare_listed_for: Path | None = None
+        self._retired_files: dict[Path, os.stat_result] = {}
+        self._retired_listed_for: Path | None = None
 
     def _folders(self, checkpoint: str) -> list[Path]:
         return [root / checkpoint for root in (self.memory, self.disk) if root]
@@ -112,7 +112,7 @@ class CheckpointCopies:
         return {each.st_ino for each in self._in_memory()}
 
     def create(self, checkpoint: str, name: str, size: int, preferred: Collection[int] = ()) -> Path:
-        """A file with room for `size` bytes and any content. Of the spare ones, the `preferred` inodes go first."""
+        """A file with room for `size` bytes and any content. Of the retired ones, the `preferred` inodes go first."""
         marks = self.marks(checkpoint)
         if self.memory and size:
             file = self.memory / checkpoint / name
@@ -148,16 +148,16 @@ class CheckpointCopies:
             draft.unlink(missing_ok=True)
 
     def _reuse(self, file: Path, size: int, preferred: Collection[int]) -> bool:
-        if self._spare_listed_for != file.parent:
-            self._spare_files = _files(file.parent.with_name(_SPARE))
-            self._spare_listed_for = file.parent
+        if self._retired_listed_for != file.parent:
+            self._retired_files = _files(file.parent.with_name(_RETIRED))
+            self._retired_listed_for = file.parent
         if size < LEAST_REUSED:
             return False
-        spare = self._spare_files
-        fitting = [(each, status) for each, status in list(spare.items()) if abs(status.st_size - size) <= size / 8]
+        retired = self._retired_files
+        fitting = [(each, status) for each, status in list(retired.items()) if abs(status.st_size - size) <= size / 8]
         fitting.sort(key=lambda pair: (pair[1].st_ino not in preferred, abs(pair[1].st_size - size)))
         for each, _ in fitting:
-            spare.pop(each, None)
+            retired.pop(each, None)
             with contextlib.suppress(FileNotFoundError):
                 each.rename(file)
                 return True
@@ -185,41 +185,41 @@ class CheckpointCopies:
         self.disk.mkdir(parents=True, exist_ok=True)
         return locked(self.disk, fcntl.LOCK_SH)
 
-    def drop_spare(self) -> None:
+    def drop_unused(self) -> None:
         if self.memory:
-            shutil.rmtree(self.memory / _SPARE, ignore_errors=True)
+            shutil.rmtree(self.memory / _RETIRED, ignore_errors=True)
 
-    def retire(self, is_needed: Callable[[str], bool], spares: int = 1, uploading: Collection[str] = ()) -> None:
+    def retire(self, is_needed: Callable[[str], bool], kept: int = 1, uploading: Collection[str] = ()) -> None:
         """Ends all other copies, unless one is being read. The memory of one or two is kept for the next saves."""
         with contextlib.suppress(BlockingIOError, FileNotFoundError), locked(self.disk, fcntl.LOCK_EX | fcntl.LOCK_NB):
-            self._take_back_spares(is_needed)
+            self._take_back_needed(is_needed)
             outdated = [each.name for each in self.disk.iterdir() if each.is_dir() and not is_needed(each.name)]
             if self.memory:
                 # An upload that has been given up may still be reading, and must not get a later save's bytes.
-                self._keep_as_spares([name for name in outdated if name not in uploading], spares)
+                self._keep_for_reuse([name for name in outdated if name not in uploading], kept)
             for name in outdated:
                 for folder in self._folders(name):
                     shutil.rmtree(folder, ignore_errors=True)
 
-    def _take_back_spares(self, is_needed: Callable[[str], bool]) -> None:
+    def _take_back_needed(self, is_needed: Callable[[str], bool]) -> None:
         """A file that no save has taken yet is intact. The job needs it again if it falls back to that checkpoint."""
-        for spare in (self.memory / _SPARE, self.memory / _NEXT_SPARE) if self.memory else ():
+        for retired in (self.memory / _RETIRED, self.memory / _NEXT_RETIRED) if self.memory else ():
             with contextlib.suppress(OSError):
-                checkpoint = os.readlink(spare / _ORIGIN)
+                checkpoint = os.readlink(retired / _ORIGIN)
                 if is_needed(checkpoint):
                     self.marks(checkpoint)
-                    spare.rename(spare.with_name(checkpoint))
+                    retired.rename(retired.with_name(checkpoint))
 
-    def _keep_as_spares(self, names: list[str], count: int) -> None:
+    def _keep_for_reuse(self, names: list[str], count: int) -> None:
         assert self.memory
         for name in names:
             # A link takes no room, of which the volume may have none.
             with contextlib.suppress(OSError):
                 (self.memory / name / _ORIGIN).symlink_to(name)
         # A stored checkpoint of which only the manifests were read has nothing to offer.
-        folders = [self.memory / name for name in (_SPARE, _NEXT_SPARE, *names)]
+        folders = [self.memory / name for name in (_RETIRED, _NEXT_RETIRED, *names)]
         useful = [each for each in folders if any(file.st_size >= LEAST_REUSED for file in _files(each).values())]
-        for place, name in enumerate((_SPARE, _NEXT_SPARE)):
+        for place, name in enumerate((_RETIRED, _NEXT_RETIRED)):
             folder = useful[place] if place < min(count, len(useful)) else None
             if folder != self.memory / name:
                 shutil.rmtree(self.memory / name, ignore_errors=True)
