@@ -212,7 +212,7 @@ def test_replicas_are_the_same_files_on_all_nodes_with_a_torch_that_writes_check
 # Each round saves two steps, and then waits to be struck. The ranks write down what they have resumed from.
 PODS = """
 import json
-from torch.distributed.tensor import Shard, distribute_tensor
+from tests.harness.sharding import Shard, distribute_tensor
 dist.init_process_group("gloo")
 world = dist.get_world_size()
 def weights(step):

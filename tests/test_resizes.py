@@ -49,7 +49,7 @@ BODY = """
 
 
 def test_many_ranks_share_a_layout_and_a_load_makes_only_the_chunks_that_it_needs(node, mocker):
-    ranks = pytest.importorskip("tests.harness.ranks")
+    ranks = pytest.importorskip("tests.harness.ranks", exc_type=ImportError)
     kind, sizes = "FSDP2", {"layers": 1, "rows": (64, 20)}
     uri = ranks.synthetic_checkpoint(node, kind, 16, **sizes)
     made = mocker.spy(Filling, "chunk")

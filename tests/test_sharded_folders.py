@@ -4,7 +4,7 @@ import pytest
 
 BODY = """
     import torch.distributed.checkpoint as dcp
-    from torch.distributed.tensor import Shard, distribute_tensor
+    from tests.harness.sharding import Shard, distribute_tensor
     dist.init_process_group("gloo")
     mesh = dist.init_device_mesh("cpu", (2,))
     whole = torch.arange(8.0)
@@ -39,7 +39,6 @@ FIRST, SECOND = "model/__0_0.distcp", "model/__1_0.distcp"
     ids=["shards", "whole"],
 )
 def test_a_node_fetches_only_the_data_that_its_ranks_read(saving, tmp_path, template, fetched):
-    pytest.importorskip("torch.distributed.tensor")
     work = saving(BODY.format(template=template), "list[str]", "folder: str", nnodes=2)
     expected = [f"model/.metadata {each} other/0.distcp other/1.distcp" for each in [*fetched, f"{FIRST} {SECOND}"]]
     assert work(folder=str(tmp_path)) == expected
