@@ -15,34 +15,36 @@ CALLBACK = ("asyncio.events", "_run")
 TICK, MOST_TICKS = 0.1, 10
 
 
-def _frames():
-    """A collection during the call can deadlock Python 3.11 before 3.11.9."""
+def _stack(thread):
+    """A collection meanwhile can crash or deadlock Python 3.11."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
-        return sys._current_frames()
+        innermost = sys._current_frames().get(thread.ident)
+        return list(traceback.walk_stack(innermost)) if innermost else []
     finally:
         if was_enabled:
             gc.enable()
 
 
-def _running_callback(thread):
-    """The frame of `Handle._run`, and the innermost one."""
-    innermost = _frames().get(thread.ident)
-    frames = [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []
+def _running_callback(stack):
+    """The frame of `Handle._run`."""
+    frames = (frame for frame, _ in stack)
     callbacks = (each for each in frames if (each.f_globals.get("__name__"), each.f_code.co_name) == CALLBACK)
-    return next(callbacks, None), innermost
+    return next(callbacks, None)
 
 
 def _watch(thread, file):
     last, ticks = None, 0
     while thread.is_alive():
-        callback, innermost = _running_callback(thread)
+        stack = _stack(thread)
+        callback = _running_callback(stack)
         ticks = ticks + 1 if callback and callback is last else 0
         last = callback
         if ticks == MOST_TICKS:
             with open(file, "a") as stalls:
-                stalls.write("The event loop was held at:\n" + "".join(traceback.format_stack(innermost, 8)))
+                lines = traceback.StackSummary.extract(stack[:8][::-1]).format()
+                stalls.write("The event loop was held at:\n" + "".join(lines))
         time.sleep(TICK)
 
 
