@@ -198,7 +198,7 @@ def test_cpython_has():
     assert isinstance(multiprocessing.process._children, set) and callable(multiprocessing.util._exit_function)
     assert isinstance(multiprocessing.current_process()._config, dict)
     assert multiprocessing.resource_tracker._resource_tracker and callable(multiprocessing.spawn.import_main_path)
-    assert _cpython.main_threads_frame().f_code.co_name == "main_threads_frame"
+    assert _cpython.main_threads_stack()[0].f_code.co_name == "main_threads_stack"
     for function in (signal.signal, signal.getsignal):
         assert "_signal" in inspect.unwrap(function, stop=inspect.isfunction).__code__.co_names
     modules = [
@@ -225,10 +225,38 @@ def test_reading_the_main_threads_frame_cannot_deadlock_with_the_collector(elast
             del cycle
             time.sleep(0)
             gc.enable()
-            _cpython.main_threads_frame()
+            _cpython.main_threads_stack()
         return count
         """
     assert elastic(body)() == 299
+
+
+def test_the_probe_does_not_crash_a_worker_whose_finalizers_let_its_main_thread_run(elastic):
+    body = """
+        import gc, random
+        from concurrent.futures import ThreadPoolExecutor
+        from flytekitplugins.torchelastic.worker.probe import Probe
+        class Slow:
+            def __del__(self):
+                time.sleep(0.0001)
+        def descend(depth):
+            return descend(depth - 1) if depth else time.sleep(0)
+        def sample():
+            probe = Probe(print, speaks=False)
+            for count in range(200):
+                gc.collect(0)
+                garbage = Slow()
+                garbage.itself = garbage
+                del garbage
+                assert probe._take().stack
+            return count
+        gc.set_threshold(50)
+        sampling, depths = ThreadPoolExecutor().submit(sample), random.Random(0)
+        while not sampling.done():
+            descend(depths.randrange(600))
+        return sampling.result()
+        """
+    assert elastic(body)() == 199
 
 
 def test_a_read_of_the_environment_is_seen_and_a_copy_is_not():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _signal
 import atexit
+import contextlib
 import gc
 import multiprocessing.process
 import multiprocessing.resource_tracker
@@ -12,6 +13,7 @@ import multiprocessing.util
 import os
 import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -23,16 +25,32 @@ HELPER_COMMANDS = ("from multiprocessing.spawn import", "from multiprocessing.fo
 TEST_TOOLS = ("_pytest", "unittest.mock", "mock.mock")
 
 
-def main_threads_frame() -> FrameType | None:
-    # In these versions a collection during the call can deadlock the process (CPython's gh-106883).
-    pauses_collector = (3, 11) <= sys.version_info < (3, 11, 9) and gc.isenabled()
-    if pauses_collector:
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Python 3.11 may collect while it reads another thread's frame, and a finalizer may let that thread run.
+
+    The process then crashes if the frame has ended meanwhile, or deadlocks (CPython's gh-106883).
+    """
+    pauses = sys.version_info[:2] == (3, 11) and gc.isenabled()
+    if pauses:
         gc.disable()
     try:
-        return sys._current_frames().get(threading.main_thread().ident or 0)
+        yield
     finally:
-        if pauses_collector:
+        if pauses:
             gc.enable()
+
+
+def main_threads_stack() -> list[FrameType]:
+    """The innermost frame is first. Read a frame's variables with `variable_of`, and do not follow its `f_back`."""
+    with _collector_paused():
+        innermost = sys._current_frames().get(threading.main_thread().ident or 0)
+        return [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []
+
+
+def variable_of(frame: FrameType, name: str) -> Any:
+    with _collector_paused():
+        return frame.f_locals.get(name)
 
 
 def import_main(script: str) -> None:

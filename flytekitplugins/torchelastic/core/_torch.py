@@ -11,13 +11,13 @@ import importlib.util
 import os
 import pickle
 import sys
-import traceback
 from collections.abc import Callable
 from datetime import timedelta
 from types import FrameType
 from typing import Any
 
 from ..errors import UnsupportedVersionError
+from ._cpython import variable_of
 from .records import Pending
 
 COMPILER_MODULE = "torch._dynamo"
@@ -54,18 +54,14 @@ def is_in_distributed_call(frame: FrameType) -> bool:
     return frame.f_code.co_filename.endswith(_WAITING_FILES)
 
 
-def _distributed_calls(innermost: FrameType) -> list[FrameType]:
-    return [frame for frame, _ in traceback.walk_stack(innermost) if is_in_distributed_call(frame)]
+def is_joining_all_ranks(stack: list[FrameType]) -> bool:
+    joins = (each for each in stack if is_in_distributed_call(each) and each.f_code.co_name == "init_process_group")
+    return any(str(variable_of(each, "world_size")) in ("-1", os.environ["WORLD_SIZE"]) for each in joins)
 
 
-def is_joining_all_ranks(frame: FrameType) -> bool:
-    joins = (each for each in _distributed_calls(frame) if each.f_code.co_name == "init_process_group")
-    return any(str(each.f_locals.get("world_size")) in ("-1", os.environ["WORLD_SIZE"]) for each in joins)
-
-
-def timeouts_given(frame: FrameType) -> list[timedelta]:
+def timeouts_given(stack: list[FrameType]) -> list[timedelta]:
     """To the calls that are under way."""
-    given = (each.f_locals.get("timeout") for each in _distributed_calls(frame))
+    given = (variable_of(each, "timeout") for each in stack if is_in_distributed_call(each))
     return [each for each in given if isinstance(each, timedelta)]
 
 

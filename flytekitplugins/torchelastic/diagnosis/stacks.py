@@ -45,12 +45,9 @@ def _lines(frames: Sequence[Frame]) -> list[str]:
     return clip(lines, _MOST_FRAMES, head=2)
 
 
-def from_frame(frame: FrameType | None) -> list[str]:
-    frames = []
-    while frame:
-        frames.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
-        frame = frame.f_back
-    return _lines(frames[::-1])
+def from_frames(stack: Sequence[FrameType]) -> list[str]:
+    """The innermost frame is first."""
+    return _lines([(each.f_code.co_filename, each.f_lineno or 0, each.f_code.co_name) for each in reversed(stack)])
 
 
 def from_faulthandler(dump: str) -> list[str]:

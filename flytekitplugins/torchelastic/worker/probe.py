@@ -101,13 +101,13 @@ class Probe:
             self._has_looked_up = True
             self._pending = _torch.pending_collectives()
 
-        frame = _cpython.main_threads_frame()
+        stack = _cpython.main_threads_stack()
         sample = Sample(
             entered=last.entered | entered,
             completed=counters[1] if counters else None,
             pending=self._pending or [],
             in_group=bool(entered),
-            stack=stacks.from_frame(frame),
+            stack=stacks.from_frames(stack),
             changed_at=now if has_changed else last.changed_at,
             taken_at=now,
         )
@@ -115,27 +115,28 @@ class Probe:
             sample.pending = [dataclasses.replace(each, number=0) for each in sample.pending]
         is_waiting = is_unfinished if self._pending is None else bool(self._pending)
         # Point-to-point calls, joining a group and NCCL's first collective are in no counter.
-        if frame and (_torch.is_in_ddp_setup(frame) or _torch.is_in_distributed_call(frame)):
+        if stack and (_torch.is_in_ddp_setup(stack[0]) or _torch.is_in_distributed_call(stack[0])):
             is_waiting = True
-            self._describe_call(sample, frame, entered)
+            self._describe_call(sample, stack, entered)
         else:
             self._call = None
         if is_waiting:
             sample.waiting_since = now if has_changed else last.waiting_since or now
         return sample
 
-    def _describe_call(self, sample: Sample, frame: FrameType, entered: dict[str, int]) -> None:
-        if not entered and _torch.is_joining_all_ranks(frame):
+    def _describe_call(self, sample: Sample, stack: list[FrameType], entered: dict[str, int]) -> None:
+        frame = stack[0]
+        if not entered and _torch.is_joining_all_ranks(stack):
             sample.pending = [Pending(JOINS, "init_process_group", self._joins + 1, 0)]
         # NCCL connects the ranks inside a group's first collective, before there is any work for its watchdog to time.
         is_unrecorded = not self._pending and (not any(entered.values()) or _torch.backend_names() != {"gloo"})
         call = (id(frame), frame.f_lasti)
         if call == self._call and (_torch.is_in_ddp_setup(frame) or is_unrecorded):
-            sample.uncovered = _timeout_in_force(frame)
+            sample.uncovered = _timeout_in_force(stack)
         self._call = call
 
 
-def _timeout_in_force(frame: FrameType) -> float:
+def _timeout_in_force(stack: list[FrameType]) -> float:
     """The longest that could apply, as a framework may have given its own. 0 if one is not known."""
-    timeouts = [*_torch.timeouts_given(frame), *_torch.group_timeouts()]
+    timeouts = [*_torch.timeouts_given(stack), *_torch.group_timeouts()]
     return 0 if None in timeouts else max((each.total_seconds() for each in timeouts if each), default=0)
