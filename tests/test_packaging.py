@@ -64,6 +64,8 @@ def files_of(distribution):
     for parts in (file.parts for file in distribution.files or () if file.parts[0] != ".."):
         depth = next((depth for depth in range(1, len(parts)) if is_one_distributions(*parts[:depth])), len(parts))
         yield Path(*parts[:depth])
+    # Conda's setuptools does not list its own metadata.
+    yield from (Path(each.name) for each in BORROWED.glob(f"{distribution.name}-*.egg-info"))
 
 
 def environment_with(home, paths):
@@ -110,8 +112,6 @@ def test_a_wheel_an_sdist_a_git_url_and_an_editable_install(tmp_path):
     (metadata,) = importlib.metadata.distributions(path=[str(wheel)])
     declared = {path for each in needed_by(metadata.requires, {}).values() for path in files_of(each)}
     builds = declared | set(files_of(importlib.metadata.distribution("setuptools")))
-    # Conda's build does not list its own metadata.
-    builds |= {Path(each.name) for each in BORROWED.glob("setuptools-*.egg-info")}
     ways = [[wheel], [*tmp_path.glob("*.tar.gz")], [f"git+file://{source}"], ["-e", source]]
     for number, way in enumerate(ways):
         python = environment_with(home := tmp_path / str(number), builds if number else declared)
