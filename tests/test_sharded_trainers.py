@@ -15,6 +15,8 @@ def test_a_struck_run_ends_as_an_undisturbed_one(elastic, tmp_path, name, nnodes
     pytest.importorskip("accelerate")
     if name.startswith("ZeRO") and not importlib.util.find_spec("deepspeed"):
         pytest.skip("needs deepspeed")
+    if name.startswith("FSDP2"):
+        pytest.importorskip("transformers", minversion="5", reason="fsdp_config has no version before Transformers 5")
     if start_method == "fork":
         struck.options_of("sharded")
     plans = [(name, [(5, "stop"), (8, "kill"), (struck.AFTER, "kill")])]
