@@ -62,6 +62,7 @@ def train(images: FlyteDirectory, epochs: int = 10, side: int = 224, global_batc
     training = SeededImages(root / "train", transforms.Compose([*augment, transforms.ToTensor()]))
     validation = datasets.ImageFolder(root / "val", transforms.Compose([*centre, transforms.ToTensor()]))
 
+    torch.manual_seed(0)
     model = models.resnet18(num_classes=len(training.classes)).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     state, start = {"model": model, "optimizer": optimizer}, 0
@@ -90,6 +91,9 @@ def train(images: FlyteDirectory, epochs: int = 10, side: int = 224, global_batc
         if ends_epoch and rank == 0:
             print(f"epoch {step // steps_in_epoch}/{epochs} on {world} ranks")
 
+    # Each rank has its own batch-norm statistics, and the accuracy must be that of the model that is returned.
+    for buffer in model.buffers():
+        dist.broadcast(buffer, 0)
     file = Path(context.working_directory) / "resnet18.pt"
     right = torch.zeros((), device=device)
     with torch.no_grad():
