@@ -10,6 +10,7 @@ import pickle
 import re
 import signal
 import threading
+import typing
 import weakref
 from pathlib import Path
 from types import SimpleNamespace
@@ -70,7 +71,9 @@ def private_names_shared_with_bases(kind):
     def names(each):
         return set(filter(PRIVATE.fullmatch, defined(ast.parse(inspect.getsource(each)))))
 
-    bases = [each for each in kind.__mro__[1:-1] if "torchelastic" not in each.__module__]
+    bases = [
+        each for each in kind.__mro__[1:-1] if "torchelastic" not in each.__module__ and each is not typing.Generic
+    ]
     return names(kind) & {name for base in bases for name in names(base)}
 
 
