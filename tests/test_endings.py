@@ -150,6 +150,18 @@ def test_a_killed_round_leaves_no_process_and_its_shared_memory_is_cleaned(elast
     assert "wakeup fd" not in capfd.readouterr().err
 
 
+def test_a_sigterm_that_another_thread_takes_stops_the_task(elastic, tmp_path):
+    work = elastic('Path(folder, "ready").touch()\ntime.sleep(1000)', "None", takes="folder: str")
+
+    def take_it():
+        wait_until((tmp_path / "ready").exists, "the worker")
+        signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
+
+    threading.Thread(target=take_it).start()
+    with pytest.raises(SystemExit, match="143"):
+        work(folder=str(tmp_path))
+
+
 @pytest.mark.parametrize("ending", ["saves", "second Ctrl-C", "grace runs out"])
 def test_ctrl_c_lets_the_workers_save_and_a_second_one_ends_them(elastic, tmp_path, ending, capfd, monkeypatch):
     body = f"""

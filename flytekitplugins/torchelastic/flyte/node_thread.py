@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
 import contextlib
 import signal
 import threading
@@ -32,6 +33,7 @@ from .settings import in_pod, own_hosts
 
 # flytekit turns any `Exception` into an error file and exit code 0. Only `SystemExit` gets past it.
 TERMINATED = 128 + signal.SIGTERM
+_SIGNAL_CHECK_INTERVAL = 0.2
 
 
 def checkpoint_prefix(ctx: FlyteContext, otherwise: object) -> str:
@@ -115,7 +117,7 @@ class NodeThread:
         numbers = [signal.SIGTERM, signal.SIGINT] if callable(on_interrupt) else [signal.SIGTERM]
         with _handling(numbers, self._request_shutdown):
             try:
-                return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+                return _result_of(asyncio.run_coroutine_threadsafe(coroutine, self._loop))
             except Leaving:
                 self.has_given_up = True
                 raise SystemExit(TERMINATED if self._shutdown.is_requested else 1) from None
@@ -138,6 +140,13 @@ class NodeThread:
                 self._loop.call_soon_threadsafe(log.warning, "The workers may save. Ctrl-C again ends them at once.")
         self._shutdown.is_requested = True
         self._loop.call_soon_threadsafe(self._shutdown.notify)
+
+
+def _result_of(future: concurrent.futures.Future) -> Any:
+    """A thread that starts another may take a signal in this one's place. Python then runs no handler until we wake."""
+    while not future.done():
+        concurrent.futures.wait([future], _SIGNAL_CHECK_INTERVAL)
+    return future.result()
 
 
 @contextlib.contextmanager
