@@ -46,6 +46,9 @@ FLOOR = "import torch, torch._dynamo, flytekit, flytekitplugins.kfpytorch"
 # By luck of its heap's layout, under any launcher, glibc makes a process fault its tensors in again at every step.
 STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
+# A lone worker gets a fork server only if its job can restart.
+CONFIGS = {"fork": {"start_method": "fork"}, "ours, with restarts": {"max_restarts": 1}}
+
 RELEASE = "712afa5"
 RELEASE_CODE = ROOT / ".cache" / "release"
 
@@ -68,7 +71,7 @@ def code_of(launcher: str, folder: str) -> dict[str, str]:
 @contextlib.contextmanager
 def running(launcher: str, ranks: int, steps: int = 1, hold: bool = False) -> Iterator[tuple[subprocess.Popen, Path]]:
     with tempfile.TemporaryDirectory() as folder:
-        config = {"nproc_per_node": ranks} | ({"start_method": "fork"} if launcher == "fork" else {})
+        config = {"nproc_per_node": ranks} | CONFIGS.get(launcher, {})
         module = define(folder, TASK.format(config=config), STOCK if launcher == "stock" else OURS)
         attempt = Attempt(folder, module.train, {"folder": folder, "steps": steps, "hold": hold})
         torchrun = [
@@ -220,6 +223,7 @@ def compare(title: str, measure: Callable[[str, int], float], cases: list[tuple[
 
 def main() -> None:
     everyone = ["ours", "stock", "torchrun", "torchrun, no flytekit", "floor"]
+    lone_workers = [("ours", 1), ("ours, with restarts", 1), ("stock", 1)]
     measures = {
         "start": ("Start to exit, s (ranks)", start_to_exit, [(each, 4) for each in everyone], 1),
         "single": ("Start to exit, s (ranks)", start_to_exit, [("ours", 1), ("stock", 1)], 1),
@@ -236,13 +240,8 @@ def main() -> None:
         ),
         "watching": ("Watching, % of a core (ranks)", watching_cost, [("ours", 2), ("torchrun", 2)], 0),
         "memory": ("Memory, MiB (ranks)", memory, [("ours", 8), ("stock", 8), ("torchrun", 8)], 0),
-        "memory1": ("Memory, MiB (ranks)", memory, [("ours", 1), ("stock", 1)], 0),
-        "memory0": (
-            "Memory with no step, MiB (ranks)",
-            functools.partial(memory, steps=0),
-            [("ours", 1), ("stock", 1)],
-            0,
-        ),
+        "memory1": ("Memory, MiB (ranks)", memory, lone_workers, 0),
+        "memory0": ("Memory with no step, MiB (ranks)", functools.partial(memory, steps=0), lone_workers, 0),
         "ranks-time": ("Start to exit, s (ranks)", start_to_exit, [("ours", 40), ("ours", 4)], 0),
         "ranks-memory": ("Memory, MiB (ranks)", memory, [("ours", 40), ("ours", 4)], 0),
     }
