@@ -46,7 +46,6 @@ FLOOR = "import torch, torch._dynamo, flytekit, flytekitplugins.kfpytorch"
 # By luck of its heap's layout, under any launcher, glibc makes a process fault its tensors in again at every step.
 STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
-# A lone worker gets a fork server only if its job can restart.
 CONFIGS = {"fork": {"start_method": "fork"}, "ours, with restarts": {"max_restarts": 1}}
 
 RELEASE = "712afa5"
@@ -223,6 +222,7 @@ def compare(title: str, measure: Callable[[str, int], float], cases: list[tuple[
 
 def main() -> None:
     everyone = ["ours", "stock", "torchrun", "torchrun, no flytekit", "floor"]
+    # Restarts give a lone worker a fork server.
     lone_workers = [("ours", 1), ("ours, with restarts", 1), ("stock", 1)]
     measures = {
         "start": ("Start to exit, s (ranks)", start_to_exit, [(each, 4) for each in everyone], 1),
