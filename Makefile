@@ -81,6 +81,7 @@ bench: $(VENV)/.test
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.slow_store
 	$(BIN)/python -m benchmarks.checkpoints
+	$(BIN)/python -m benchmarks.steps
 	$(BIN)/python -m benchmarks.checkpoint_faults
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.sampler

@@ -4,7 +4,7 @@ from setuptools import find_namespace_packages, setup
 
 setup(
     name="flytekitplugins-torchelastic",
-    version="0.3.0",
+    version="0.4.0",
     description="PyTorch elastic training on Flyte: no pod boilerplate, fast restarts, short errors",
     long_description=(Path(__file__).parent / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
@@ -33,6 +33,7 @@ setup(
         "cloudpickle",
         "fsspec",
         "mashumaro",
+        "msgpack",
         "pyyaml",
         "rich",
     ],
@@ -54,12 +55,14 @@ setup(
             "setuptools>=70.1",
         ],
         "dev": [
+            "bitsandbytes",
             "flytekitplugins-kfmpi<2",
             "import-linter",
             "hydra-core",
             "peft",
             "mypy",
             "ruff",
+            "torchao",
             "torchdata",
             "types-protobuf",
             "types-psutil",

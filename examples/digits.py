@@ -18,7 +18,7 @@ from flytekit import FlyteDirectory, FlyteFile, Resources, task
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from flytekitplugins.torchelastic import Elastic, ElasticSampler, get_checkpoint, report, save_checkpoint, should_stop
+from flytekitplugins.torchelastic import Elastic, ElasticSampler, Steps, report
 
 GLOBAL_BATCH = 64
 
@@ -90,29 +90,20 @@ def train(epochs: int = 15, data: Optional[FlyteDirectory] = None, resume_from: 
     torch.manual_seed(0)
     model = network(side=training.tensors[0].shape[-1]).to(device)
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
-    state, start = {"model": model, "optimizer": optimizer}, 0
-    if checkpoint := get_checkpoint(fallback=resume_from):
-        checkpoint.load(state)
-        start = checkpoint.step
+    steps_in_epoch = math.ceil(len(training) / GLOBAL_BATCH)
+    # This loads the newest checkpoint. The loop then saves after each epoch, and before a node is taken away.
+    state = {"model": model, "optimizer": optimizer}
+    steps = Steps(state, epochs * steps_in_epoch, save_every=steps_in_epoch, fallback=resume_from)
 
     parallel = nn.parallel.DistributedDataParallel(model)
-    sampler = ElasticSampler(training, GLOBAL_BATCH, start=start)
-    loader = DataLoader(training, batch_sampler=sampler, num_workers=2)
-    steps_in_epoch = math.ceil(len(training) / GLOBAL_BATCH)
-    for step, (images, labels) in zip(range(start + 1, epochs * steps_in_epoch + 1), loader, strict=False):
+    sampler = ElasticSampler(training, GLOBAL_BATCH, start=steps.start)
+    for step, (images, labels) in steps.over(DataLoader(training, batch_sampler=sampler, num_workers=2)):
         optimizer.zero_grad()
         loss = nn.functional.cross_entropy(parallel(images.to(device)), labels.to(device))
         (loss * sampler.loss_scale).backward()
         optimizer.step()
         report(step, loss=loss)
-        ends_epoch = step % steps_in_epoch == 0
-        # After a preemption, this turns true at the same step on all ranks.
-        stopping = should_stop()
-        if stopping or ends_epoch:
-            save_checkpoint(state, step)
-        if stopping:
-            raise SystemExit
-        if ends_epoch:
+        if step % steps_in_epoch == 0:
             score = accuracy(model, test, device)
             report(step, accuracy=score)
             if is_first:

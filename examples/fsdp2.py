@@ -1,28 +1,24 @@
 """A small transformer under FSDP2, on as many of 2 to 4 nodes as there are. Needs torch 2.6.
 
-pyflyte run examples/fsdp2.py train
+pyflyte run examples/fsdp2.py train_and_evaluate
 pyflyte run examples/fsdp2.py train --steps 400 --resume_from URI
+pyflyte run examples/fsdp2.py evaluate --checkpoint URI
 flyte-elastic export URI model.safetensors --key model
 """
 
 import os
-from typing import NamedTuple, Optional
+from typing import Optional
 
 import torch
 import torch.distributed as dist
-from flytekit import Resources, task
+from flytekit import Resources, task, workflow
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
-from flytekitplugins.torchelastic import Elastic, ElasticSampler, get_checkpoint, report, save_checkpoint, should_stop
+from flytekitplugins.torchelastic import Checkpoint, Elastic, ElasticSampler, Steps, get_checkpoint, report
 
 TOKENS, LENGTH, WIDTH, GLOBAL_BATCH = 32, 16, 64, 48
-
-
-class Trained(NamedTuple):
-    uri: str
-    loss: float
 
 
 def sequences() -> torch.Tensor:
@@ -36,12 +32,16 @@ def network() -> nn.Sequential:
     return nn.Sequential(nn.Embedding(TOKENS, WIDTH), *layers, nn.Linear(WIDTH, TOKENS))
 
 
+def loss_of(model: nn.Module, tokens: torch.Tensor) -> torch.Tensor:
+    return nn.functional.cross_entropy(model(tokens).transpose(1, 2), (tokens + 1) % TOKENS)
+
+
 @task(
     task_config=Elastic(nnodes="2:4", max_restarts=3, max_preemptions=20, dshm_size_limit="1Gi"),
     requests=Resources(cpu="1", mem="2Gi"),  # Add gpu="1" to train on a cluster's GPUs.
     enable_deck=True,
 )
-def train(steps: int = 200, resume_from: Optional[str] = None) -> Trained:
+def train(steps: int = 200, resume_from: Optional[Checkpoint] = None) -> Checkpoint:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
@@ -53,28 +53,28 @@ def train(steps: int = 200, resume_from: Optional[str] = None) -> Trained:
         fully_shard(module, mesh=mesh)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 
-    def loss_of(tokens: torch.Tensor) -> torch.Tensor:
-        tokens = tokens.to(device)
-        return nn.functional.cross_entropy(model(tokens).transpose(1, 2), (tokens + 1) % TOKENS)
-
     # Each rank saves its shards, and loads those that it has now, whatever the number of ranks was then.
-    state, start = {"model": model, "optimizer": optimizer}, 0
-    if checkpoint := get_checkpoint(fallback=resume_from):
-        checkpoint.load(state)
-        start = checkpoint.step
+    loop = Steps({"model": model, "optimizer": optimizer}, steps, save_every=50, fallback=resume_from)
     data = sequences()
-    sampler = ElasticSampler(data, GLOBAL_BATCH, start=start)
-    for step, tokens in zip(range(start + 1, steps + 1), DataLoader(data, batch_sampler=sampler), strict=False):
+    sampler = ElasticSampler(data, GLOBAL_BATCH, start=loop.start)
+    for step, tokens in loop.over(DataLoader(data, batch_sampler=sampler)):
         optimizer.zero_grad()
-        loss = loss_of(tokens)
+        loss = loss_of(model, tokens.to(device))
         (loss * sampler.loss_scale).backward()
         optimizer.step()
         report(step, loss=loss)
-        stopping = should_stop()
-        if stopping or step % 50 == 0:
-            save_checkpoint(state, step)
-        if stopping:
-            raise SystemExit
-    final = save_checkpoint(state, steps, tag="final").result()
+    return get_checkpoint()
+
+
+@task(requests=Resources(cpu="1", mem="2Gi"))
+def evaluate(checkpoint: Checkpoint) -> float:
+    """An ordinary task. It downloads only the model, whose shards are joined."""
+    model = network()
+    checkpoint.load({"model": model})
     with torch.no_grad():
-        return Trained(final.uri, loss_of(data[:GLOBAL_BATCH]).item())
+        return loss_of(model, sequences()).item()
+
+
+@workflow
+def train_and_evaluate(steps: int = 200) -> float:
+    return evaluate(checkpoint=train(steps=steps))

@@ -17,7 +17,7 @@ from flytekit import FlyteDirectory, FlyteFile, Resources, task
 from torch.utils.data import DataLoader, Subset
 from torchvision import datasets, models, transforms
 
-from flytekitplugins.torchelastic import Elastic, ElasticSampler, get_checkpoint, report, save_checkpoint, should_stop
+from flytekitplugins.torchelastic import Elastic, ElasticSampler, Steps, report
 
 
 class Trained(NamedTuple):
@@ -65,30 +65,21 @@ def train(images: FlyteDirectory, epochs: int = 10, side: int = 224, global_batc
     torch.manual_seed(0)
     model = models.resnet18(num_classes=len(training.classes)).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
-    state, start = {"model": model, "optimizer": optimizer}, 0
-    if checkpoint := get_checkpoint():
-        checkpoint.load(state)
-        start = checkpoint.step
+    steps_in_epoch = math.ceil(len(training) / global_batch)
+    steps = Steps({"model": model, "optimizer": optimizer}, epochs * steps_in_epoch, save_every=steps_in_epoch)
 
     parallel = torch.nn.parallel.DistributedDataParallel(model)
     # The global batch stays the same when the job shrinks or grows, so the learning rate can too.
-    sampler = ElasticSampler(training, global_batch, start=start)
-    keys = ([(step, index) for index in batch] for step, batch in enumerate(sampler, start + 1))
+    sampler = ElasticSampler(training, global_batch, start=steps.start)
+    keys = ([(step, index) for index in batch] for step, batch in enumerate(sampler, steps.start + 1))
     loader = DataLoader(training, batch_sampler=keys, num_workers=4 if on_gpu else 1)
-    steps_in_epoch = math.ceil(len(training) / global_batch)
-    for step, (pixels, labels) in zip(range(start + 1, epochs * steps_in_epoch + 1), loader, strict=False):
+    for step, (pixels, labels) in steps.over(loader):
         optimizer.zero_grad()
         loss = torch.nn.functional.cross_entropy(parallel(pixels.to(device)), labels.to(device))
         (loss * sampler.loss_scale).backward()
         optimizer.step()
         report(step, loss=loss)
-        ends_epoch = step % steps_in_epoch == 0
-        stopping = should_stop()
-        if stopping or ends_epoch:
-            save_checkpoint(state, step)
-        if stopping:
-            raise SystemExit
-        if ends_epoch and rank == 0:
+        if step % steps_in_epoch == 0 and rank == 0:
             print(f"epoch {step // steps_in_epoch}/{epochs} on {world} ranks")
 
     # Each rank has its own batch-norm statistics, and the accuracy must be that of the model that is returned.

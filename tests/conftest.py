@@ -51,7 +51,8 @@ def elastic(define):
 
     def make(body, returns="int", takes="", task="", **config):
         lines = textwrap.indent(textwrap.dedent(body).strip(), "    ")
-        header = "import torch, torch.distributed as dist\nfrom flytekit import *\n"
+        header = "import torch, torch.distributed as dist\nfrom typing import Optional\nfrom flytekit import *\n"
+        header += "from flytekitplugins.torchelastic import Checkpoint\n"
         decorator = f"@task(task_config=Elastic(**{flyte.FORKED | config!r}), {task})"
         prologue = 'rank, attempt = int(os.environ["RANK"]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])'
         return define(f"{header}{decorator}\ndef work({takes}) -> {returns}:\n    {prologue}\n{lines}\n").work

@@ -87,7 +87,7 @@ def test_its_entries_stay_few_and_small_and_entry_1_tells_older_releases_the_for
     assert written[399] < 13 * written[39] and steps(controller) == list(range(400))
     assert len(list(controller.prefix.glob("_elastic/catalog.pages/*"))) < 8
     assert (
-        entries(controller)[0].name == "00000001.json" and json.loads(entries(controller)[0].read_text())["format"] == 3
+        entries(controller)[0].name == "00000001.json" and json.loads(entries(controller)[0].read_text())["format"] == 4
     )
 
 

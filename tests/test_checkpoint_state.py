@@ -119,14 +119,14 @@ def test_any_nesting_comes_back_with_its_keys_and_types(node, value):
 
 def test_values_that_differ_go_back_to_their_rank_and_equal_ones_are_stored_once(node, capfd):
     def state(rank):
-        seen = torch.zeros(MIB)
+        seen = torch.zeros(MIB, dtype=torch.int32)
         seen[12345] = rank
         return {"model": {"weight": torch.ones(4 * MIB)}, "position": 100 + rank, "seen": seen}
 
     node.save(*map(state, range(3)))
     assert node.held("shm") == pytest.approx((16 + 3 * 4) * MIB, rel=0.01)
     for rank in range(3):
-        node.checkpoint(rank, 3).load(loaded := {"position": 0, "seen": torch.empty(MIB)})
+        node.checkpoint(rank, 3).load(loaded := {"position": 0, "seen": torch.empty(MIB, dtype=torch.int32)})
         assert (loaded["position"], loaded["seen"].sum()) == (100 + rank, rank)
     assert "different values" not in capfd.readouterr().err
     node.checkpoint(1, 2).load(loaded := {})

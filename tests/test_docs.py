@@ -10,6 +10,7 @@ import shlex
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -59,7 +60,7 @@ def test_micro_batches_give_the_gradient_of_the_global_batch(replicas, mocker):
     weight = torch.ones((), requires_grad=True)
     gradients, calls = [], []
     for rank in range(replicas):
-        sampler = ElasticSampler(data, 23, num_replicas=replicas, rank=rank)
+        sampler = ElasticSampler(data, 23, start=0, num_replicas=replicas, rank=rank)
         loss_of = mocker.Mock(side_effect=lambda piece: (piece * weight).square().mean())
         names = {"math": math, "contextlib": contextlib, "GLOBAL_BATCH": 23, "MICRO_BATCH": 3, "loss_of": loss_of}
         names |= {"dist": mocker.Mock(get_world_size=lambda: replicas), "model": mocker.MagicMock()}
@@ -68,7 +69,7 @@ def test_micro_batches_give_the_gradient_of_the_global_batch(replicas, mocker):
         gradients.append(weight.grad.item())
         calls.append(loss_of.call_count)
         assert all(0 < len(call.args[0]) <= 3 for call in loss_of.call_args_list)
-    whole = data[next(iter(ElasticSampler(data, 23)))]
+    whole = data[next(iter(ElasticSampler(data, 23, start=0)))]
     assert sum(gradients) / replicas == pytest.approx(2 * whole.square().mean().item()) and len(set(calls)) == 1
 
 
@@ -79,7 +80,13 @@ def test_seeded_augmentation_is_the_same_after_a_resume_at_another_size():
 
     def batches(start, count, **place):
         data = Noisy(range(4))
-        names = {"torch": torch, "Dataset": Dataset, "DataLoader": DataLoader, "data": data, "start": start}
+        names = {
+            "torch": torch,
+            "Dataset": Dataset,
+            "DataLoader": DataLoader,
+            "data": data,
+            "steps": SimpleNamespace(start=start),
+        }
         exec(guides_code("class Seeded"), names := names | {"sampler": ElasticSampler(data, 4, start=start, **place)})
         return [batch.tolist() for _, batch in zip(range(count), names["loader"], strict=False)]
 
@@ -142,7 +149,7 @@ def test_the_tutorial(tmp_path, monkeypatch):
         struck_loss = float(reader.finish(process))
     assert "(1 of max_restarts=3 used)" in reader.log and re.search(r"starts after step [1-9]\d*00\b", reader.log)
 
-    for _ in range(3):
+    for _ in range(2):
         reader.edit()
     short_loss = float(reader.finish(reader.start()))
     reader.finish(reader.start(ADDRESS=re.search(r"newest checkpoint: step 100, (\S+)", reader.log)[1]))
@@ -154,7 +161,7 @@ def test_the_tutorial(tmp_path, monkeypatch):
     assert model.loss_of(names["model"], model.data.tensors).item() == pytest.approx(short_loss)
 
     # As on a cluster, where a spot machine is taken away.
-    attempt = Attempt(tmp_path / "cluster", importlib.import_module("train").train, {"steps": 400})
+    attempt = Attempt(tmp_path / "cluster", importlib.import_module("train").train, {"total": 400})
     timeouts = {"PET_RDZV_CONF": "last_call_timeout=2,keep_alive_interval=1.5"}
     with operator.Job(attempt, forked=True, environment=timeouts) as job:
         job.start(0, 1, 2)

@@ -65,8 +65,8 @@ def test_lightning():
 @needs("torch.distributed.fsdp._fully_shard")
 @pytest.mark.slow
 def test_fsdp2():
-    output = pyflyte("run", "examples/fsdp2.py", "train", "--steps", 40)
-    assert "step-40-" in output and float(re.search(r"loss=([\d.]+)\)", output)[1]) < 2
+    output = pyflyte("run", "examples/fsdp2.py", "train_and_evaluate", "--steps", 40)
+    assert float(output.split()[-1]) < 2
 
 
 @needs("transformers")

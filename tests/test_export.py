@@ -185,7 +185,9 @@ def test_all_of_a_pipelines_stages_are_exported_and_stages_of_one_name_refused(n
 def test_parts_whose_names_clash_are_not_mixed(node, tmp_path):
     stages = [torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(count))) for count in (1, 2)]
     uri = node.save(*({"model": each.state_dict(), "seed": number} for number, each in enumerate(stages))).uri
-    assert "the parts cannot be joined" in command("export", uri, tmp_path / "model.pt", "--key", "model").stderr
+    assert "They may be shards" in command("export", uri, tmp_path / "model.pt", "--key", "model").stderr
+    counts = node.save({"x": {"both": 0, "a": 1}}, {"x": {"both": 1, "b": 1}}).uri
+    assert "the parts cannot be joined" in command("export", counts, tmp_path / "model.pt").stderr
     assert "The export has rank 0's" in export(uri, tmp_path / "seed.pt", "--key", "seed").stderr
     assert torch.load(tmp_path / "seed.pt") == 0 and not (tmp_path / "model.pt").exists()
 
@@ -208,17 +210,6 @@ def test_a_checkpoints_own_address_needs_no_series_and_gives_a_file_of_the_usual
     export(f"{uri}/checkpoint.json", tmp_path / "all.safetensors")
     assert torch.load(tmp_path / "all.pt")["series"] == "fold\x1b"
     assert (tmp_path / "all.safetensors").stat().st_mode == (tmp_path / "all.pt").stat().st_mode
-
-
-def test_a_checkpoint_that_its_job_deletes_meanwhile_is_not_called_damaged(node, tmp_path, mocker):
-    uri, get = node.save({"w": torch.ones(3)}).uri, Blobs.get
-
-    def delete_and_get(*arguments):
-        shutil.rmtree(uri, ignore_errors=True)
-        get(*arguments)
-
-    mocker.patch.object(Blobs, "get", delete_and_get)
-    assert "was deleted during the download" in command("export", uri, tmp_path / "w.pt").stderr
 
 
 def test_a_folder_becomes_a_folder_and_replaces_no_other(node, tmp_path, monkeypatch):

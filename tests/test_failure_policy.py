@@ -1,5 +1,8 @@
 """The pure parts of the failure policy, on cases that this machine cannot stage."""
 
+import html
+import json
+import urllib.parse
 from types import SimpleNamespace
 
 import pytest
@@ -119,6 +122,27 @@ def test_secrets_in_urls_and_headers_are_hidden_and_the_rest_stays(form):
 def test_a_password_in_a_url_is_hidden_whatever_it_has_unescaped(rest):
     password = f"x{rest.replace('@', '') if ' ' in rest else rest}".replace("://", "")
     assert text.redact(f"cannot open s3://AKIA:{password}@bucket/key") == "cannot open s3://AKIA:[secret]@bucket/key"
+
+
+ENCODERS = [
+    str,
+    repr,
+    json.dumps,
+    lambda text: json.dumps(text, ensure_ascii=False),
+    lambda text: json.dumps(text).replace("/", r"\/"),
+    lambda text: repr(text.encode()),
+    html.escape,
+    urllib.parse.quote,
+    urllib.parse.quote_plus,
+    lambda text: urllib.parse.quote(text, safe="+=@&"),
+]
+
+
+@given(strategies.text("ab +/=\"'\\%&<é😀\t@", max_size=6), *[strategies.sampled_from(ENCODERS)] * 2)
+def test_a_secret_is_hidden_when_it_is_encoded_once_or_twice(middle, inner, outer):
+    secret = f"k3y{middle}Zq81x"
+    redacted = text.redact(f"denied: {outer(inner(secret))} at 50%25", [secret])
+    assert "Zq81x" not in redacted and redacted.startswith("denied: ") and redacted.endswith(" at 50%25")
 
 
 def test_the_piece_of_a_password_that_a_library_quotes_is_hidden_too():

@@ -45,6 +45,16 @@ def test_any_state_loads_equal_or_is_refused_with_nothing_changed(node):
     assert min(outcomes[each] for each in ("refused", "changed", "alike")) >= 10
 
 
+@pytest.mark.parametrize("size", [1000, 1001])
+def test_nested_plain_values_come_back_with_their_own_types(node, size):
+    for seed in range(20):
+        saved = {"x": [Builder(seed, 0, 0)._records(None, depth=3), (Builder(seed + 99, 0, 0)._records(None),)]}
+        if not seed:
+            saved["x"].append([dict.fromkeys(range(size))])
+        node.save(saved).load(loaded := {})
+        assert same(loaded, saved), seed
+
+
 @pytest.mark.parametrize("make", [torch.arange, numpy.arange])
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_view_and_its_base_are_both_filled(node, make, order):
@@ -325,8 +335,11 @@ def test_parameters_that_differed_go_back_to_their_ranks_and_to_no_other_world_s
         for first, second in zip(*(each["model"].parameters() for each in saved), strict=True):
             second.copy_(first)
     node.save(*saved)
-    node.checkpoint(1, 3).load(fresh)
-    assert same(snapshot(fresh), snapshot(saved[0])) and "values for model.1.running_mean" in capfd.readouterr().err
+    with pytest.raises(ValueError, match=r"optimizer.state.0.weight.exp_avg. They may be shards"):
+        node.checkpoint(1, 3).load(fresh)
+    node.checkpoint(1, 3).load({"model": fresh["model"]})
+    assert same(snapshot(fresh["model"]), snapshot(saved[0]["model"]))
+    assert "values for model.1.running_mean" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("as_dict", [False, True])

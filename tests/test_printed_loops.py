@@ -24,12 +24,12 @@ LOOPS = {
     f"{file.stem}-{number}": source
     for file in sorted(ROOT.glob("docs/*/*.md"))
     for number, source in enumerate(blocks_of(file, "python"))
-    if "should_stop()" in source or "FlyteCheckpoint(" in source
+    if any(word in source for word in ("Steps(", "should_stop()", "FlyteCheckpoint(")) and "@task" not in source
 }
 
 
 def test_the_loops_are_found():
-    assert len(LOOPS) == 8
+    assert len(LOOPS) == 11
 
 
 @pytest.mark.slow

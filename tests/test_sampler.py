@@ -20,7 +20,7 @@ from tests.harness.flyte import Attempt, wait_until
 
 
 def batches(length, size, steps, **options):
-    return list(itertools.islice(ElasticSampler(range(length), size, **options), steps))
+    return list(itertools.islice(ElasticSampler(range(length), size, **{"start": 0} | options), steps))
 
 
 def joined(parts):
@@ -93,7 +93,12 @@ def test_neighbours_epochs_and_seeds_are_unrelated():
 )
 def test_bad_arguments_are_named(dataset, options, error, message):
     with pytest.raises(error, match=message):
-        ElasticSampler(dataset, **{"global_batch_size": 8} | options)
+        ElasticSampler(dataset, **{"global_batch_size": 8, "start": 0} | options)
+
+
+def test_a_sampler_with_no_start_is_refused():
+    with pytest.raises(TypeError, match=r"start is missing.* For example: start=steps\.start"):
+        ElasticSampler(range(100), 10)
 
 
 def test_numbers_of_other_types_mean_the_same():

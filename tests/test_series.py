@@ -115,20 +115,15 @@ def test_a_fallback_says_what_it_has_or_which_address_was_meant(saving, tmp_path
 
 def test_what_looks_wrong_is_said_once_in_the_log_and_the_deck(saving, tmp_path, mocker, capfd):
     body = """
-        start = checkpoint.step if (checkpoint := get_checkpoint()) else 0
-        uri = save_checkpoint({"x": 1}, start + 1).result().uri
+        uri = save_checkpoint({"x": 1}, 1).result().uri
         get_checkpoint(tag="<best>", fallback=uri if attempt == 2 else None)
         assert attempt == 2
         """
     pages = mocker.spy(deck, "render")
     saving(body, "None", task="enable_deck=True", nnodes=2, max_restarts=2)()
     log = capfd.readouterr().err
-    for warning in (
-        "has saved step 2 without having loaded or downloaded it",
-        "has no checkpoint of any step with tag",
-    ):
-        assert log.count(warning) == pages.spy_return.count(warning) == 1
-    assert log.count("without having loaded") == 1 and "<best>" not in pages.spy_return
+    warning = "has no checkpoint of any step with tag"
+    assert log.count(warning) == pages.spy_return.count(warning) == 1 and "<best>" not in pages.spy_return
 
 
 def test_one_rank_may_load_for_all(saving, capfd):

@@ -5,7 +5,6 @@ import re
 import pytest
 
 from flytekitplugins.torchelastic import RetryableError
-from flytekitplugins.torchelastic.worker.stop_saves import Moment, StopSaves
 
 START = """
     from tests.harness.worker import await_stop_order
@@ -16,54 +15,6 @@ START = """
             await_stop_order()
     dist.init_process_group("gloo")
 """
-
-
-@pytest.mark.parametrize(
-    ("series", "step", "calls", "is_refused"),
-    [
-        (None, 200, 11, True),
-        (None, 11, 11, False),
-        (None, 12, 12, False),
-        ("best", 11, 11, False),
-        ("next stage", 1, 12, True),
-        ("begun before", 1, 12, False),
-    ],
-)
-def test_which_saves_are_refused_after_the_stop_save(series, step, calls, is_refused):
-    saves = StopSaves()
-    saves.note_save(None, Moment(10, 10), may_be_stop_save=False)
-    assert saves.refusal(series, Moment(step, calls), {None}) is None
-    saves.note_save(None, Moment(11, 11), may_be_stop_save=True)
-    assert bool(saves.refusal(series, Moment(step, calls), {None, "begun before"})) == is_refused
-
-
-@pytest.mark.parametrize(
-    ("start", "earlier", "moment", "is_doubted"),
-    [
-        (0, None, Moment(11, 11), False),
-        (0, None, Moment(200, 11), True),
-        (150, None, Moment(161, 11), False),
-        (0, Moment(100, 100), Moment(200, 150), True),
-        (0, Moment(6400, 100), Moment(9600, 150), False),
-    ],
-)
-def test_a_stop_save_whose_step_jumps_is_doubted(start, earlier, moment, is_doubted):
-    saves = StopSaves()
-    saves.note_start(None, Moment(start, 0))
-    if earlier:
-        saves.note_save(None, earlier, may_be_stop_save=False)
-    assert bool(saves.doubt(None, moment, moment.calls, {None})) == is_doubted
-
-
-def test_so_is_a_jump_after_the_stop_save_that_a_later_call_has_let_through():
-    saves = StopSaves()
-    saves.note_save(None, Moment(4, 4), may_be_stop_save=True)
-    assert saves.doubt(None, Moment(30, 6), 4, {None}) and not saves.doubt(None, Moment(6, 6), 4, {None})
-
-
-def test_a_stage_that_begins_after_a_bare_break_is_doubted():
-    assert "may be unfinished" in StopSaves().doubt("second", Moment(1, 12), 11, {"first"})
-    assert StopSaves().doubt("first", Moment(12, 12), 11, set()) is None
 
 
 def test_loops_that_break_at_a_stop_still_train_every_stage_in_full(saving, capfd):
@@ -90,18 +41,55 @@ def test_loops_that_break_at_a_stop_still_train_every_stage_in_full(saving, capf
     assert "Round 1 was stopped: rank 1" in log and "failed" not in log
 
 
-def test_a_bare_break_and_a_final_save_get_a_warning(saving, capfd):
-    body = """
-    for step in range(1, 5):
-        dist.barrier()
-        stop_at(step, 3)
+WAYS_TO_RUN_ON = {
+    "a break and only a final save": """
+    for step in range(start + 1, 101):
+        update(step)
         if should_stop():
             break
-    save_checkpoint({"x": 1}, 200)
+    save_checkpoint(state, 100, tag="final")
+    """,
+    "a handler's flag and a final save": """
+    signals = []
+    signal.signal(signal.SIGTERM, lambda *_: signals.append(1))
+    for step in range(start + 1, 101):
+        state["updates"] += 1
+        if step == 5 and not attempt:
+            signal.raise_signal(signal.SIGTERM)
+        if signals or step % 10 == 0:
+            save_checkpoint(state, step)
+        if signals:
+            break
+    save_checkpoint(state, 100, tag="final")
+    """,
+    "saves labelled by epoch": """
+    for epoch in range(start + 1, 6):
+        for batch in range(1, 21):
+            update(batch if epoch == 3 else 0)
+            if should_stop():
+                save_checkpoint(state, epoch)
+                raise SystemExit
+        save_checkpoint(state, epoch)
+    """,
+}
+
+
+@pytest.mark.parametrize("loop", WAYS_TO_RUN_ON.values(), ids=WAYS_TO_RUN_ON)
+def test_half_a_training_is_never_taken_for_more(saving, capfd, loop):
+    before = """
+    from tests.harness.worker import await_stop_order
+    state, start = {"updates": 0}, 0
+    if checkpoint := get_checkpoint():
+        checkpoint.load(state)
+        start = checkpoint.step
+    def update(step):
+        state["updates"] += 1
+        if step == 5 and not attempt:
+            signal.raise_signal(signal.SIGTERM)
+            await_stop_order()
     """
-    with pytest.raises(RetryableError):
-        saving(START + body, "None", nproc_per_node=2)()
-    assert capfd.readouterr().err.count("step 200 comes after should_stop() turned true, only 3 call(s)") == 1
+    assert saving(f"{before}{loop}return state['updates']", max_restarts=1)() == 100
+    assert capfd.readouterr().err.count("is refused") == 1
 
 
 def test_the_ranks_that_never_called_should_stop_are_named(saving, capfd):

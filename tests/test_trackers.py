@@ -10,25 +10,21 @@ pytestmark = pytest.mark.trackers
 STEPS = 9
 BODY = f"""
     import uuid
+    from flytekitplugins.torchelastic import Steps
     from tests.harness.worker import await_stop_order
     dist.init_process_group("gloo")
-    start = checkpoint.step if (checkpoint := get_checkpoint()) else 0
+    steps = Steps({{}}, {STEPS}, save_every=2)
     names = globals() | locals()
     exec(source, names)
-    for step in range(start + 1, {STEPS} + 1):
+    for step in steps:
         names["log"](step, step + attempt / 10)
-        dist.barrier()
+        get_checkpoint(), dist.barrier()
         if (attempt, step) == (0, 4):
             os.kill(os.getpid(), signal.SIGKILL)
         if (attempt, step) == (1, 6):
             if rank == 1:
                 os.kill(os.getpid(), signal.SIGTERM)
             await_stop_order()
-        stopping = should_stop()
-        if stopping or step == 2:
-            save_checkpoint({{"step": step}}, step).result()
-        if stopping:
-            raise SystemExit
     return names["run_id"]
     """
 # A loss is the step, and a tenth for each earlier round.

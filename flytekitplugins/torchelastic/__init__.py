@@ -8,8 +8,9 @@ from . import cli, doctor, task  # noqa: F401
 from .checkpoint.loading import Checkpoint
 from .config import Elastic
 from .errors import ElasticError, RetryableError, WorkerError
-from .flyte import _lightning, _transformers, lightning_best, lightning_resume, transformers_position  # noqa: F401
+from .flyte import _lightning, _transformers, checkpoint_type, lightning_best, lightning_resume, transformers_position  # noqa: F401
 from .flyte.checkpoints import get_checkpoint, list_checkpoints
+from .steps import Steps
 from .worker.reporting import report
 from .worker.sampler import ElasticSampler
 from .worker.saving import save_checkpoint
@@ -24,6 +25,7 @@ __all__ = [
     "ElasticSampler",
     "RetryableError",
     "RunPolicy",
+    "Steps",
     "WorkerError",
     "get_checkpoint",
     "list_checkpoints",

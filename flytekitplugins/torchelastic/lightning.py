@@ -86,7 +86,7 @@ class FlyteCheckpoint(_lightning.CheckpointHooks, ModelCheckpoint):
         left_out = dict.fromkeys(["_trainer", "_recorder", "_resumed", "_best_model"])
         return vars(self) | left_out | {"_wrappers": contextlib.ExitStack()}
 
-    def restore(self, fallback: str | None = None) -> str | None:
+    def restore(self, fallback: Checkpoint | str | None = None) -> str | None:
         """What `ckpt_path=` takes. `fallback` is as for `get_checkpoint`."""
         self._has_restored = True
         self._is_own = callbacks.begin_restore(self, self._series) is not None
@@ -291,6 +291,7 @@ class FlyteCheckpoint(_lightning.CheckpointHooks, ModelCheckpoint):
             if trainer.local_rank == 0 and (os.path.isdir(source) or (trainer.is_global_zero and source)):
                 (folder / link).symlink_to(os.path.abspath(source))
         tag = self._best_model.tag if best_path else None
+        saving.current.vouch_for(trainer.global_step)
         saving.save_checkpoint(folder, trainer.global_step, tag=tag, series=self._series)
         self._best_model.stored = best
         trainer.strategy.barrier()

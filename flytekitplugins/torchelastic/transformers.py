@@ -50,7 +50,7 @@ class FlyteCheckpoint(TrainerCallback):
         self._found: dict[Path, int] = {}
         self._wrappers = contextlib.ExitStack()
 
-    def restore(self, fallback: str | None = None) -> str | None:
+    def restore(self, fallback: Checkpoint | str | None = None) -> str | None:
         """What `resume_from_checkpoint=` takes. `fallback` is as for `get_checkpoint`."""
         self._has_restored = True
         _transformers.allow_numbered_cpus()
@@ -158,6 +158,7 @@ class FlyteCheckpoint(TrainerCallback):
             self._tracker.write(folder)
             _barrier()
             self._remove_stale_files(folder)
+            saving.current.vouch_for(state.global_step)
             if is_best:
                 # On a node that lacks the folder, the Trainer would not load the best model.
                 state.best_model_checkpoint = str(folder)

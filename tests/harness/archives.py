@@ -9,7 +9,9 @@ def unpack(name, folder):
         for member in (each for each in archive if each.isfile()):
             content = archive.extractfile(member).read()
             (file := folder / member.name).parent.mkdir(parents=True, exist_ok=True)
-            file.write_bytes(content.replace(f"/tmp/{name}".encode(), bytes(folder)))
+            # From format 3 on, records have checksums, and a copy opens as it is.
+            is_changed = name < "format3"
+            file.write_bytes(content.replace(f"/tmp/{name}".encode(), bytes(folder)) if is_changed else content)
 
 
 def files_in(folder):

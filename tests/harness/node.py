@@ -32,8 +32,8 @@ class Node:
     def write(self, state, rank, ranks):
         """One rank's part of the next save. Returns the name of its manifest."""
         writer = self._writers.setdefault((rank, ranks), Writer(self.storage(rank, ranks), rank, ranks))
-        write = writer.write_state if isinstance(state, dict) else writer.write_folder
-        return write(f"round-{self._count + 1}", state)
+        name = f"round-{self._count + 1}"
+        return writer.write_state(name, state).name if isinstance(state, dict) else writer.write_folder(name, state)
 
     def store(self, manifests):
         self._count += 1

@@ -1,5 +1,6 @@
 """What the docs' loops take for granted, with a kill in the first round and a stop in the second."""
 
+import itertools
 import os
 import re
 import signal
@@ -11,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from flytekitplugins.torchelastic import get_checkpoint, save_checkpoint, should_stop
+from flytekitplugins.torchelastic import Steps, get_checkpoint, save_checkpoint, should_stop
 
 from .flyte import ROOT
 from .worker import await_stop_order
@@ -39,7 +40,9 @@ class Reader:
             "os": os,
             "torch": torch,
             "dist": dist,
-            "steps": 120,
+            "total": 120,
+            "Steps": Steps,
+            "itertools": itertools,
         }
         os.chdir(flytekit.current_context().working_directory)
 
@@ -64,7 +67,7 @@ class Reader:
     def _plain(self, source):
         def build(seed):
             torch.manual_seed(seed)
-            dropout = torch.nn.Dropout(0.5 if "default_generator" in source else 0)
+            dropout = torch.nn.Dropout(0.5 if "Steps(" in source or "default_generator" in source else 0)
             model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(dropout, torch.nn.Linear(4, 1)))
             torch.manual_seed(dist.get_rank())
             return model, torch.optim.Adam(model.parameters())
@@ -112,6 +115,7 @@ class Reader:
         model = torch.nn.Linear(2, 1)
         model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
         self.names |= {"accelerator": accelerator, "model": model, "train_step": train_step, "tempfile": tempfile}
+        self.names["optimizer"] = optimizer
 
     def _transformers(self, _):
         import transformers

@@ -2,7 +2,9 @@
 
 import collections
 import copy
+import dataclasses
 import random
+import types
 
 import numpy
 import torch
@@ -13,6 +15,71 @@ from .node import same
 KEYS = ["a", "b", "params", "state", 0, 7]
 DTYPES = ["float32", "float64", "int64", "bool"]
 OPTIMIZERS = [torch.optim.AdamW, torch.optim.RMSprop, lambda parameters: torch.optim.SGD(parameters, 0.1, 0.9)]
+
+
+class Labelled(torch.Tensor):
+    """A subclass with memory of its own."""
+
+
+class Scaled(torch.Tensor):
+    """A subclass that wraps other tensors, as torchao's do."""
+
+    @staticmethod
+    def __new__(cls, codes, table):
+        return torch.Tensor._make_wrapper_subclass(cls, codes.shape, dtype=table.dtype)
+
+    def __init__(self, codes, table):
+        self.codes, self.table = codes, table
+
+    def __tensor_flatten__(self):
+        return ["codes", "table"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner, *_):
+        return Scaled(**inner)
+
+    def plain(self):
+        return self.table[self.codes]
+
+    @classmethod
+    def __torch_dispatch__(cls, operation, _, arguments, options=None):
+        first, *rest = arguments
+        if operation is torch.ops.aten.is_pinned.default:
+            return False
+        if operation is not torch.ops.aten.copy_.default:
+            return Scaled(operation(first.codes, *rest, **options or {}), first.table)
+        if not isinstance(first, Scaled):
+            return first.copy_(rest[0].plain())
+        first.codes.copy_(rest[0].codes), first.table.copy_(rest[0].table)
+        return first
+
+
+@dataclasses.dataclass
+class Holder:
+    training: object
+    other: object
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class FrozenHolder:
+    training: object
+    other: object
+
+
+class Average:
+    """It has no `state_dict`, and holds no model."""
+
+    def __init__(self, shadow):
+        self.shadow = shadow
+
+
+NamedHolder = collections.namedtuple("NamedHolder", "training other")
+STRUCTS = (Holder, FrozenHolder, types.SimpleNamespace, Average)
+
+
+def fields_of(struct):
+    names = getattr(struct, "__dataclass_fields__", None) or vars(struct)
+    return {name: getattr(struct, name) for name in names}
 
 
 class Builder:
@@ -26,7 +93,7 @@ class Builder:
         """What a load must fill in place."""
 
     def state(self):
-        return {key: self._value(2) for key in self._structure.sample(KEYS, 3)}
+        return {key: self._value(3) for key in self._structure.sample(KEYS, 3)}
 
     def _pick(self, options):
         """The seed's choice, or another."""
@@ -37,10 +104,11 @@ class Builder:
         return options[choice]
 
     def _value(self, depth):
-        kinds = [self._tensor, self._array, self._views, self._training, self._plain]
-        containers = [self._mapping, self._sequence] * 2 if depth else []
+        kinds = [self._tensor, self._array, self._views, self._training, self._plain, self._subclass, self._average]
+        kinds += [self._records] * 3
+        containers = [self._mapping, self._sequence, self._sequence, self._struct] if depth else []
         value = self._structure.choice(kinds + containers)(depth)
-        if isinstance(value, torch.Tensor | numpy.ndarray | set | collections.deque):
+        if isinstance(value, (torch.Tensor, numpy.ndarray, set, collections.deque, *STRUCTS)):
             self.held.append(value)
         return value
 
@@ -77,6 +145,28 @@ class Builder:
         numbers = self._values.integers(0, 9, self._values.integers(4)).tolist()
         return self._pick([sum, list, set, collections.Counter, str, tuple, collections.deque])(numbers)
 
+    def _subclass(self, _):
+        table = torch.tensor(self._values.integers(0, 99, 4) / 4)
+        codes = torch.tensor(self._values.integers(0, 4, self._pick([3, 2])))
+        return self._structure.choice([Scaled(codes, table), table[codes].as_subclass(Labelled)])
+
+    def _average(self, _):
+        return Average({"weight": self._tensor(), "count": int(self._values.integers(9))})
+
+    def _records(self, _, depth=2):
+        """Plain values in nested containers, of sizes on both sides of those at which they become one item."""
+        if not depth:
+            return int(self._values.integers(99))
+        kind = self._structure.choice([list, list, tuple, dict])
+        is_large = self._structure.random() < 0.1 and kind is dict
+        size = self._structure.choice([1001] if is_large else [0, 2] if kind is dict else [0, 2, 32, 33])
+        values = [self._records(_, depth - 1) if index < 2 else index for index in range(size)]
+        return dict(enumerate(values)) if kind is dict else kind(values)
+
+    def _struct(self, depth):
+        kind = self._structure.choice([Holder, FrozenHolder, NamedHolder, types.SimpleNamespace])
+        return kind(training=self._training(depth), other=self._value(depth - 1))
+
     def _mapping(self, depth):
         values = {key: self._value(depth - 1) for key in self._structure.sample(KEYS, 2)}
         values[f"only in {self._values.integers(99)}"] = 1
@@ -88,6 +178,8 @@ class Builder:
 
     def everything_in(self, value):
         yield value
+        if isinstance(value, STRUCTS):
+            value = fields_of(value)
         if isinstance(value, dict | list | tuple):
             for each in value.values() if isinstance(value, dict) else value:
                 yield from self.everything_in(each)
@@ -97,6 +189,10 @@ def snapshot(value):
     """A copy in plain values and tensors, which `same` can compare."""
     if hasattr(value, "state_dict"):
         return snapshot(value.state_dict())
+    if isinstance(value, STRUCTS):
+        return [type(value).__name__, snapshot(fields_of(value))]
+    if isinstance(value, Scaled | Labelled):
+        return [type(value).__name__, value.plain() if isinstance(value, Scaled) else torch.tensor(value.tolist())]
     if isinstance(value, torch.Generator):
         return value.get_state()
     if isinstance(value, numpy.random.Generator):

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from ..checkpoint.contents import FileList
 from ..checkpoint.copies import CheckpointCopies
 from ..checkpoint.peers import STREAMS, PeerFiles
+from ..checkpoint.save import nan
 from ..core import checksums
 from ..core.blobs import Blobs
 from ..core.clients import FILES_AT_ONCE
@@ -95,20 +96,28 @@ class LocalCopies:
     async def _copied(self) -> Copied:
         number = self._ranks.next_number
         try:
-            files, sums = await self._in_order(self._finish_copy, save_id(self._round_id, number))
+            save = save_id(self._round_id, number)
+            files, sums, with_nan = await self._in_order(self._finish_copy, save, self._ranks.parameters)
         except OSError as error:
             return Copied(
                 number, [replace(each, error=each.error or repr(error)) for each in self._ranks.pop_copied()], {}, {}
             )
-        return Copied(number, self._ranks.pop_copied(), files, sums)
+        return Copied(number, self._ranks.pop_copied(), files, sums, with_nan)
 
-    def _finish_copy(self, save: str) -> tuple[dict[str, int], dict[str, str]]:
-        """The files' sizes and checksums."""
+    def _finish_copy(
+        self, save: str, parameters: list[nan.ParameterSpan]
+    ) -> tuple[dict[str, int], dict[str, str], list[str] | None]:
+        """Returns the files' sizes and checksums, and the first parameter that has a NaN."""
         self._copies.drop_unused()
         files = self._copies.files(save)
+
+        def examine(name: str) -> tuple[str, list[nan.ParameterSpan]]:
+            return nan.examine(self._copies.path(save, name), [span for span in parameters if span.file == name])
+
         with ThreadPoolExecutor(_CHECKSUMS_AT_ONCE, "elastic-checksum") as pool:
-            sums = pool.map(lambda name: checksums.of_file(self._copies.path(save, name)), files)
-            return files, dict(zip(files, sums, strict=True))
+            found = dict(zip(files, pool.map(examine, files), strict=True))
+        first = [span.name for span in parameters if span.file in found and span in found[span.file][1]][:1]
+        return files, {name: checksum for name, (checksum, _) in found.items()}, first if parameters else None
 
     async def files(self, save: str) -> list[str]:
         return list(await self._in_order(self._copies.files, save))

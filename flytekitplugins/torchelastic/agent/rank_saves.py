@@ -5,12 +5,13 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable, Sequence
 
+from ..checkpoint.save.nan import ParameterSpan
 from ..core import text
-from ..core.protocol import Awaited, Damaged, InUse, Message, NoMoreSaves, Noticed, Resumed
+from ..core.protocol import Awaited, Damaged, InUse, Message, NoMoreSaves, Noticed, Resumed, TookFallback
 from ..core.records import RankSave
 from ..worker.protocol import SaveBegun, SaveCopied, SavesBegun
 
-Notice = Noticed | Damaged | Awaited | InUse | Resumed
+Notice = Noticed | Damaged | Awaited | InUse | Resumed | TookFallback
 
 
 class RankSaves:
@@ -19,7 +20,7 @@ class RankSaves:
         self._ranks = set(ranks)
         self._begun = dict.fromkeys(ranks, 0)
         self._saves_folders = False
-        self._saves: dict[int, dict[int, RankSave]] = collections.defaultdict(dict)
+        self._saves: dict[int, dict[int, SaveCopied]] = collections.defaultdict(dict)
         """By number and rank, those that have not been announced."""
         self.next_number = 1
         self._returned: set[int] = set()
@@ -30,8 +31,8 @@ class RankSaves:
 
     def take(self, rank: int, message: SaveBegun | SaveCopied | Notice) -> None:
         match message:
-            case SaveCopied(number, save):
-                self._saves[number][rank] = save
+            case SaveCopied(number):
+                self._saves[number][rank] = message
             case SaveBegun(number, is_folder):
                 self._begun[rank] = number
                 self._saves_folders = self._saves_folders or is_folder
@@ -67,10 +68,15 @@ class RankSaves:
         self._notices = []
         return notices
 
+    @property
+    def parameters(self) -> list[ParameterSpan]:
+        """Those of the next save."""
+        return [span for _, copied in sorted(self._saves[self.next_number].items()) for span in copied.parameters]
+
     def pop_copied(self) -> list[RankSave]:
         saves = self._saves.pop(self.next_number)
         self.next_number += 1
-        return list(saves.values())
+        return [copied.save for copied in saves.values()]
 
     def pop_refusal(self) -> NoMoreSaves | None:
         if not (ranks := self._never_saving()):

@@ -183,9 +183,7 @@ class Workers:
 
     def progress(self) -> Progress | None:
         reported = [each.progress for each in self._workers if each.progress]
-        # A rank that only saves has no step.
-        with_steps = [each for each in reported if each.steps.last is not None]
-        found = next(iter(with_steps or reported), None)
+        found = min(reported, key=lambda each: each.precedence, default=None)
         if found is None or found.steps == self._reported:
             return None
         self._reported = found.steps

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import io
 import mmap
+import types
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +23,8 @@ Spans = Mapping[tuple[str, int], tuple[str, int, int]]
 
 _ALIGNMENT = 64
 _LEAST_STRAIGHT = 2**16
+_PLAIN_TENSOR = b"\x80\x02ctorch._utils\n_rebuild_tensor_v"
+_PICKLE_BEGINS_WITHIN = 256
 # Each holds a file descriptor.
 _MOST_MAPPED = 16
 _planned_writes: dict[Hashable, list[Any]] = {}
@@ -29,7 +32,7 @@ _fetchers: dict[Path, tuple[Path, Callable[[set[Path]], None]]] = {}
 
 
 class _Recorder(io.IOBase):
-    """A stream that keeps what is written round one tensor's data, or everything if that has no size."""
+    """A stream that keeps what is written round one tensor's data."""
 
     def __init__(self, data_size: int) -> None:
         self._data_size = data_size
@@ -41,7 +44,7 @@ class _Recorder(io.IOBase):
 
     def write(self, data: Any) -> int:
         is_next = len(self.parts) == 1 and b"/data/0" in self.parts[0] and self._position % _ALIGNMENT == 0
-        if is_next and 0 < self._data_size == len(data):
+        if is_next and self._data_size == len(data):
             self.parts.append(b"")
         else:
             self.parts[-1] += bytes(data)
@@ -65,11 +68,11 @@ def _without_checksums() -> Iterator[None]:
         serialization.set_crc32_options(before)
 
 
-def _written(tensor: Any, data_size: int) -> list[bytes]:
+def _written(tensor: Any) -> list[bytes]:
     import torch.distributed.checkpoint as dcp
 
     planner = dcp.DefaultSavePlanner()
-    recorder = _Recorder(data_size)
+    recorder = _Recorder(tensor.nbytes)
     planner.set_up_planner({"tensor": tensor}, None, False)
     # Copying ahead would initialise CUDA.
     writer: Any = dcp.FileSystemWriter("", sync_files=False, per_thread_copy_ahead=0)
@@ -87,12 +90,35 @@ def frame(dtype: Any, shape: Sequence[int]) -> tuple[bytes, bytes]:
     # Where the archive has a checksum of the data, all nodes must arrive at the same.
     make = torch.empty if hasattr(torch.serialization, "set_crc32_options") else torch.zeros
     tensor = make(shape, dtype=dtype, device="cpu")
-    before, after = _written(tensor, tensor.nbytes)
+    before, after = _written(tensor)
     return before, after
 
 
-def serialize(tensor: Any) -> bytes:
-    return _written(tensor, 0)[0]
+def write_archive(tensor: Any, write: Callable[[Any], object]) -> None:
+    """Writes what the writer would, for a tensor that has no `frame`: an empty one, or one of a subclass."""
+    import torch
+
+    stream: Any = types.SimpleNamespace(write=write, flush=lambda: None)
+    with _without_checksums():
+        torch.save(tensor, stream)
+
+
+def has_subclass(span: tuple[str, int, int]) -> bool:
+    """An archive begins with its pickle, and that with the name of the function that makes the tensor."""
+    path, offset, _ = span
+    with open(path, "rb", buffering=0) as file:
+        file.seek(offset)
+        return _PLAIN_TENSOR not in file.read(_PICKLE_BEGINS_WITHIN)
+
+
+def read_archive(span: tuple[str, int, int]) -> Any:
+    """torch's reader would copy it into a plain tensor, and takes only the classes that have registered with it."""
+    import torch
+
+    path, offset, length = span
+    with open(path, "rb") as file:
+        file.seek(offset)
+        return torch.load(io.BytesIO(file.read(length)), "cpu", weights_only=False)
 
 
 def plan_writes(flat_state: Mapping[str, Any]) -> Iterator[Any]:

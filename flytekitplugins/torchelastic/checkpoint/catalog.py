@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from ..core import checksums
 from ..core.blobs import AsyncBlobs
-from ..core.records import CatalogEntry, StoredCheckpoint
+from ..core.records import CatalogEntry, Fallback, StoredCheckpoint
 from ..errors import RetryableError
 from . import attempts, catalog_log, pages
 from .contents import CONTENTS, Contents, damage, folder_name
@@ -37,6 +37,7 @@ class Catalog:
         self._bases: dict[str | None, str] = {}
         """By series, the save that the round began with."""
         self._damaged: list[str] = []
+        self.fallbacks: list[Fallback] = []
         self._reported: dict[str, str] = {}
         """By address, the damage that ranks have found since the round began."""
         self._is_claimed = False
@@ -50,7 +51,26 @@ class Catalog:
         return self._entry_of(self._paged)
 
     def _entry_of(self, paged: PagedList) -> CatalogEntry:
-        return CatalogEntry(self._writer, paged.latest, list(paged.pages), paged.dropped, self._damaged)
+        return CatalogEntry(
+            self._writer, paged.latest, list(paged.pages), paged.dropped, self._damaged, fallbacks=self.fallbacks
+        )
+
+    @property
+    def public_address(self) -> str:
+        """What a later job gives as its `fallback`. It is empty while nothing could be found there."""
+        return self._prefix if self.fallbacks or self._retention.newest(1) else ""
+
+    def note_fallback(self, fallback: Fallback) -> None:
+        if fallback not in self.fallbacks:
+            self.fallbacks = [*self.fallbacks, fallback]
+
+    async def record_fallbacks(self) -> None:
+        async with self._lock:
+            await self._record_fallbacks()
+
+    async def _record_fallbacks(self) -> None:
+        if self._is_claimed and self._log.state.fallbacks != self.fallbacks:
+            await self._append(self._paged)
 
     @property
     def shown(self) -> list[StoredCheckpoint]:
@@ -69,6 +89,7 @@ class Catalog:
     def _begin_with(self, found: CatalogEntry) -> None:
         self._retention = Retention(found.checkpoints, self._keep)
         self._damaged = found.damaged
+        self.fallbacks = found.fallbacks
 
     async def inherit(self, earlier: Sequence[str], patience: float) -> None:
         """Takes over the last attempt's checkpoints by reference, unless this attempt has done so."""
@@ -246,10 +267,10 @@ class Catalog:
         """Deletes what only the last round needed, and what was never finished."""
         async with self._lock:
             if not self._is_claimed:
-                found = await catalog_log.first_of(self._blobs, [self._prefix, *earlier])
-                self._retention = Retention(found, self._keep)
+                self._begin_with(await catalog_log.first_of(self._blobs, [self._prefix, *earlier]) or CatalogEntry())
                 return
             await self._drop(dict(self._reported), warn)
+            await self._record_fallbacks()
             if self._has_saves:
                 self._bases = {}
                 outdated = await self._change(None, sweeps=True)

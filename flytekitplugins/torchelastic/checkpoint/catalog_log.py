@@ -8,8 +8,9 @@ import posixpath
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..core.blobs import AsyncBlobs
+from ..core.blobs import AsyncBlobs, Blobs, ThreadedBlobs
 from ..core.checksums import Unreadable
+from ..core.concurrency import run_to_end
 from ..core.log import log
 from ..core.numbered_log import NumberedLog
 from ..core.records import CatalogEntry, StoredCheckpoint
@@ -49,7 +50,7 @@ class CatalogLog(NumberedLog[CatalogEntry]):
             checkpoints = await self._with_unlisted(checkpoints, lacks_page=None in found)
         if not (self.read_version or checkpoints):
             return None
-        return CatalogEntry(checkpoints=checkpoints, damaged=entry.damaged)
+        return CatalogEntry(checkpoints=checkpoints, damaged=entry.damaged, fallbacks=entry.fallbacks)
 
     async def read_pages(self, names: Sequence[str]) -> list[list[StoredCheckpoint] | None]:
         """None for one that is damaged or has expired."""
@@ -105,8 +106,13 @@ async def read(blobs: AsyncBlobs, prefix: str) -> CatalogEntry | None:
     return await entries.whole()
 
 
-async def first_of(blobs: AsyncBlobs, prefixes: Sequence[str]) -> list[StoredCheckpoint]:
+async def first_of(blobs: AsyncBlobs, prefixes: Sequence[str]) -> CatalogEntry | None:
     for prefix in prefixes:
         if entry := await read(blobs, prefix):
-            return entry.checkpoints
-    return []
+            return entry
+    return None
+
+
+def read_now(blobs: Blobs, prefixes: Sequence[str]) -> CatalogEntry | None:
+    """It is `first_of` for a caller that is no coroutine."""
+    return run_to_end(first_of(ThreadedBlobs(blobs), prefixes))

@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from . import filling
 from . import state as states
 from .loading import Checkpoint
+from .objects.subclasses import is_subclass
 
 _SAFETENSORS = ".safetensors"
 _SUFFIXES = (_SAFETENSORS, ".pt", ".pth")
@@ -64,7 +66,7 @@ def _write_safetensors(state: Mapping[str, Any], file: Path) -> None:
     others = {}
     for keys, value in states.leaves(state):
         name = states.flat_name(keys)
-        if torch.is_tensor(value) and value.layout == torch.strided:
+        if filling.is_tensor(value) and value.layout == torch.strided and not _needs_class(value):
             tensors[name] = value.contiguous()
         else:
             others[name] = _as_json(name, value)
@@ -77,6 +79,11 @@ def _write_safetensors(state: Mapping[str, Any], file: Path) -> None:
     except KeyError as dtype:
         raise ValueError(f"A .safetensors file cannot hold a tensor of {dtype}. {_ADVICE}") from None
     file.chmod(usual_mode)
+
+
+def _needs_class(tensor: Any) -> bool:
+    """A .safetensors file has only shapes and bytes."""
+    return tensor.is_quantized or is_subclass(tensor)
 
 
 def _as_json(name: str, value: Any) -> str:

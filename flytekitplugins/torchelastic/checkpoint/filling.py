@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import collections
-import random
 import warnings
 from collections.abc import MutableMapping
 from typing import Any
 
+from . import state as states
 from .manifest import Item
+from .objects import generators, pickled, subclasses
 from .saved import Mismatch
-from .tensors import is_dtensor, local_part
+from .tensors import has_memory, is_dtensor, local_part
 
 ON_META = "is on the meta device, and holds no data. Call to_empty() on the model first"
 
@@ -76,32 +77,25 @@ def _is_lossless(array: Any, dtype: Any) -> bool:
         return numpy.array_equal(cast, array) and numpy.array_equal(cast.astype(array.dtype), array)
 
 
-def _bit_generator(generator: Any) -> str | None:
-    import numpy
-
-    if isinstance(generator, numpy.random.RandomState):
-        return generator.get_state(legacy=False)["bit_generator"]
-    return type(generator.bit_generator).__name__ if isinstance(generator, numpy.random.Generator) else None
-
-
 def check(name: str, own: Any, value: Any, is_models: bool) -> None:
     """Once the value has been read."""
     if is_models and is_tensor(own):
         _check_models_tensor(name, own, value)
     elif type(own) is not type(value):
-        return
+        if states.is_struct(own) and states.is_container(own):
+            raise _other_type(name, type(value).__name__, type(own).__name__)
     elif takes_array(own, value) and not _is_lossless(value, own.dtype):
         raise _other_type(name, value.dtype, own.dtype)
     elif isinstance(own, collections.deque) and own.maxlen is not None and len(value) > own.maxlen:
         raise Mismatch(f"its {name} has {len(value)} values, and this has room for {own.maxlen}")
-    elif _bit_generator(own) != _bit_generator(value):
-        raise _other_type(name, _bit_generator(value), _bit_generator(own))
+    elif generators.algorithm_of(own) != generators.algorithm_of(value):
+        raise _other_type(name, generators.algorithm_of(value), generators.algorithm_of(own))
 
 
 def _check_models_tensor(name: str, own: Any, value: Any) -> None:
     import torch
 
-    if not torch.is_tensor(value):
+    if not is_tensor(value):
         raise _other_type(name, type(value).__name__, "Tensor")
     if value.shape != own.shape:
         raise Mismatch(f"its {name} has the shape {list(value.shape)}, and this has the shape {list(own.shape)}")
@@ -113,28 +107,40 @@ def _check_models_tensor(name: str, own: Any, value: Any) -> None:
         raise _other_type(name, value.dtype, own.dtype)
 
 
+def in_class_of(name: str, own: Any, value: Any) -> Any:
+    """Returns a saved tensor of a subclass in a form that a parameter can take, as that cannot be replaced."""
+    ours = type(local_part(own))
+    theirs = type(local_part(value))
+    if ours is theirs or not subclasses.is_subclass(value):
+        return value
+    if subclasses.is_subclass(own):
+        raise _other_type(name, theirs.__name__, ours.__name__)
+    return subclasses.placed_like(subclasses.as_plain(name, local_part(value)), value)
+
+
 def fill_tensor(own: Any, value: Any, item: Item) -> Any:
     import torch
 
-    if list(own.shape) == item.size and may_cast(item, own):
+    fits = list(own.shape) == item.size and may_cast(item, own)
+    if subclasses.is_subclass(value) and not (fits and type(local_part(own)) is type(local_part(value))):
+        return value
+    if fits:
         with torch.inference_mode(own.is_inference()), torch.no_grad():
             own.copy_(value)
     else:
         own.data = value
-    return own
+    return subclasses.copy_attributes(value, own)
 
 
 def is_fillable(own: Any) -> bool:
     import numpy
 
-    generators = (random.Random, numpy.random.RandomState, numpy.random.Generator)
-    return isinstance(own, (numpy.ndarray, bytearray, list, dict, set, collections.deque, *generators))
+    is_builtin = isinstance(own, numpy.ndarray | bytearray | list | dict | set | collections.deque)
+    return is_builtin or generators.is_generator(own) or pickled.has_tensors_in_attributes(own)
 
 
 def fill(own: Any, value: Any) -> Any:
     """Returns `own` if it is of a kind that can be filled, and otherwise the value."""
-    import numpy
-
     if isinstance(own, MutableMapping) and isinstance(value, dict):
         fill_mapping(own, value)
     elif isinstance(own, list) and isinstance(value, list):
@@ -151,14 +157,74 @@ def fill(own: Any, value: Any) -> Any:
     elif isinstance(own, collections.deque):
         own.clear()
         own.extend(value)
-    elif isinstance(own, random.Random):
-        own.setstate(value.getstate())
-    elif isinstance(own, numpy.random.RandomState):
-        own.set_state(value.get_state(legacy=False))
-    elif isinstance(own, numpy.random.Generator):
-        own.bit_generator.state = value.bit_generator.state
+    elif generators.is_generator(own):
+        generators.set_state(own, generators.state_of(value))
+    elif _is_filled_by_attribute(own, value):
+        return _FromCopy().fill(own, value)
     else:
         return value
+    return own
+
+
+def _is_filled_by_attribute(own: Any, value: Any) -> bool:
+    return type(own) is type(value) and any(map(pickled.has_tensors_in_attributes, (own, value)))
+
+
+class _FromCopy:
+    """Makes an object equal to its unpickled copy, at any depth. What was shared in the copy is shared afterwards."""
+
+    def __init__(self) -> None:
+        self._results: dict[int, Any] = {}
+        """By the id of each part of the copy."""
+        self._taken: set[int] = set()
+
+    def fill(self, own: Any, copy: Any) -> Any:
+        if id(copy) in self._results:
+            return self._results[id(copy)]
+        if states.is_scalar(copy) or type(own) is not type(copy) or id(own) in self._taken:
+            return copy
+        self._taken.add(id(own))
+        self._results[id(copy)] = own
+        self._results[id(copy)] = self._filled(own, copy)
+        return self._results[id(copy)]
+
+    def _filled(self, own: Any, copy: Any) -> Any:
+        import numpy
+
+        if is_tensor(own):
+            return _tensor_from_copy(own, copy)
+        if states.is_stateful(own):
+            own.load_state_dict(copy.state_dict())
+            return own
+        if states.is_collection(own):
+            return fill(own, states.like(copy, self._each(states.children(own), states.children(copy))))
+        if _is_filled_by_attribute(own, copy):
+            return fill_attributes(own, self._each(states.attributes(own), states.attributes(copy)))
+        return copy if isinstance(own, numpy.ndarray) else fill(own, copy)
+
+    def _each(self, own: dict[Any, Any], copies: dict[Any, Any]) -> dict[Any, Any]:
+        return {key: self.fill(own.get(key), copy) for key, copy in copies.items()}
+
+
+def _tensor_from_copy(own: Any, copy: Any) -> Any:
+    """The fresh one may be a view of a model's weights. Then it must stay if it is equal, and must not be written."""
+    import torch
+
+    moved = copy.to(own.device)
+    if isinstance(own, torch.nn.Parameter) and own.shape == moved.shape:
+        own.detach().copy_(moved.detach())
+        return own
+    is_equal = has_memory(own) and has_memory(moved) and own.dtype == moved.dtype and torch.equal(own, moved)
+    return own if is_equal else moved
+
+
+def fill_attributes(own: Any, values: dict[str, Any]) -> Any:
+    """A dataclass keeps a field that was not saved, since its methods count on having all."""
+    fields = getattr(type(own), "__dataclass_fields__", {})
+    for name in states.attributes(own).keys() - values.keys() - fields.keys():
+        object.__delattr__(own, name)
+    for name, value in values.items():
+        object.__setattr__(own, name, value)
     return own
 
 

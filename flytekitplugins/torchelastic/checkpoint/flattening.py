@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import io
+import pickle
 import uuid
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
+
+import xxhash
 
 from ..core.checksums import digest
 from . import _dcp
 from . import state as states
 from .digests import tensor_digests
 from .manifest import LONE_RANK, Chunk, Item, Manifest, Role
+from .objects import subclasses
 from .tensors import MeshPositions, sharding_of
 from .unwrapping import Unwrapped
 
@@ -23,13 +27,34 @@ class Value:
 
     name: str
     data: Any
-    """A plain tensor, or else the bytes to store."""
+    """A plain tensor, an `Archive`, or else the bytes to store."""
     size: int
     digest: str
     identity: str = ""
     """Equal on two ranks only if the data is."""
     chunks: list[tuple[str, Chunk]] = field(default_factory=list)
     """Which chunk of which item it is, as yet with no file. Tied weights are several."""
+
+
+class Archive(NamedTuple):
+    """A tensor that `torch.save` must write. It does so once to measure and once to store, so no copy is kept."""
+
+    tensor: Any
+
+    def write_to(self, write: Callable[[Any], object]) -> None:
+        _dcp.write_archive(subclasses.for_storing(self.tensor), write)
+
+    def size_and_digest(self, needs_digest: bool) -> tuple[int, str]:
+        sizes = []
+        hashing = xxhash.xxh3_128()
+
+        def take(data: Any) -> None:
+            sizes.append(len(data))
+            if needs_digest:
+                hashing.update(data)
+
+        self.write_to(take)
+        return sum(sizes), hashing.hexdigest() if needs_digest else ""
 
 
 class _PlannedTensor(NamedTuple):
@@ -67,6 +92,7 @@ class Flattened:
         unwrapped = Unwrapped(state)
         self._ranks = ranks
         self._roles = unwrapped.roles
+        self.weights = unwrapped.weights
         self._positions = MeshPositions()
         self._planner = DefaultSavePlanner()
         try:
@@ -97,11 +123,18 @@ class Flattened:
 
         name = write_item.index.fqn
         stream: Any = io.BytesIO()
-        if isinstance(records := self._planner.state_dict[name], states.Records):
-            # torch's own protocol takes twice the room for NumPy's scalars.
-            torch.save(records.container, stream, pickle_protocol=4)
-        else:
-            stream = self._planner.resolve_data(write_item)
+        given = self._planner.state_dict[name]
+        try:
+            if isinstance(given, states.Records):
+                # torch's own protocol takes twice the room for NumPy's scalars.
+                torch.save(given.container, stream, pickle_protocol=4)
+            else:
+                torch.save(states.without_wrappers(given), stream)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise ValueError(
+                f"The state's {name} cannot be pickled: {error}. Leave it out, or give it state_dict and "
+                "load_state_dict."
+            ) from error
         data = stream.getbuffer()
         value = self.values[name] = Value(name, data, data.nbytes, digest(data))
         value.identity = f"{name} {value.digest}"
@@ -112,7 +145,7 @@ class Flattened:
         name = write_item.index.fqn
         whole = self._planner.state_dict[name]
         resolved: Any = self._planner.resolve_data(write_item)
-        data = resolved.detach()
+        data = subclasses.copy_attributes(resolved, resolved.detach())
         placements = getattr(whole, "placements", ())
         if any(each.is_partial() for each in placements):
             raise ValueError(f"save_checkpoint: {name} is a partial DTensor. Reduce it first, with full_tensor().")
@@ -123,6 +156,8 @@ class Flattened:
             size=list(write_item.tensor_data.size),
             sharding=list(sharding_of(whole)),
             role=self._roles.get(name, Role.OTHER),
+            device="" if data.is_cpu else data.device.type,
+            is_subclass=subclasses.is_subclass(data),
         )
         is_shard = write_item.type.name == "SHARD"
         is_compared = not is_shard
@@ -152,5 +187,6 @@ class Flattened:
     def _tensor_value(self, planned: _PlannedTensor) -> Value:
         if _is_plain(planned.data):
             return Value(planned.name, planned.data, planned.data.nbytes, self._digests.get(planned.key, ""))
-        data = _dcp.serialize(planned.data)
-        return Value(planned.name, data, len(data), digest(data) if planned.is_compared else "")
+        archive = Archive(planned.data)
+        size, found = archive.size_and_digest(planned.is_compared and self._ranks > 1)
+        return Value(planned.name, archive, size, LONE_RANK if planned.is_compared and not found else found)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
@@ -39,6 +40,17 @@ class FreshState:
                 with contextlib.suppress(Exception):
                     self._states[id(value)] = unwrapping.state_of(value)
         return self._states[id(value)]
+
+    def device_for(self, kind: str) -> Any:
+        """Returns this rank's device of a kind, or the CPU if it has none. Not every program sets the current GPU."""
+        import torch
+
+        if not kind:
+            return "cpu"
+        tensors = itertools.chain(self.parameter_names, (leaf for _, leaf in states.leaves(self.state)))
+        devices = (each.device for each in tensors if torch.is_tensor(each) and each.device.type == kind)
+        backend = getattr(torch, kind, None)
+        return next(devices, None) or (kind if backend and backend.is_available() else "cpu")
 
     @functools.cached_property
     def all_parameter_names(self) -> set[str]:

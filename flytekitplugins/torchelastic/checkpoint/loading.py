@@ -10,7 +10,9 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
+
+from mashumaro.types import SerializableType
 
 from ..core import text
 from ..core.checksums import Unreadable
@@ -18,25 +20,41 @@ from ..core.log import log
 from ..core.once import is_first, mark_of, once
 from ..core.records import Resume, StoredCheckpoint, checkpoint_label
 from ..errors import DamageReported
-from . import _dcp
+from . import _dcp, removal
 from .contents import Damage, check_paths, damage_error
 from .copies import CheckpointCopies
 from .fresh import FreshState
 from .legacy.store import download_files
 from .manifest import Manifest, merge
-from .reading import RankStorage, Reader
+from .reading import RankStorage, Reader, current_storage
 from .restoring import Restorer
 from .saved import Mismatch, MissingKey, Sources
+from .state import STEPS_KEY
 from .targets import spans_of
 
 DOWNLOAD_PREFIX = "checkpoint-"
+_OF_THIS_PROCESS = ("_storage", "_parameter_names", "_is_for_resume", "_before_load")
 
 
-class Checkpoint:
-    """A checkpoint that is whole, in the blob store or in the memory of the job's nodes. `get_checkpoint` gives one."""
+class StepsValues(NamedTuple):
+    """What `Steps` has saved for itself."""
 
-    _is_listed: bool = False
-    """Whoever reads the step of such a one need not mean to resume from it."""
+    values: Mapping[str, Any] = {}
+    differing: Collection[str] = ()
+    """The names of those in which the ranks differed, so that this rank has another's."""
+    is_same_layout: bool = True
+
+
+class Checkpoint(SerializableType):
+    """A checkpoint that is whole, in the blob store or in the memory of the job's nodes. `get_checkpoint` gives one.
+
+    It can be a task's input or output, and then travels as its address.
+    """
+
+    _at_address: ClassVar[Callable[[str], Checkpoint]]
+    _is_for_resume: bool = False
+    """Whether `get_checkpoint` has returned it. Whoever reads the step of another need not mean to resume from it."""
+    _before_load: Callable[[Mapping[Any, Any]], None] | None = None
 
     def __init__(self, stored: StoredCheckpoint, storage: RankStorage, is_one_of_several: bool = True) -> None:
         """One that was asked for by its own address has no older one to stand in for it."""
@@ -51,14 +69,32 @@ class Checkpoint:
 
         return WeakIdKeyDictionary()
 
+    @functools.cached_property
+    def _storage(self) -> RankStorage:
+        """One that has come from another process reads through this process's."""
+        return current_storage()
+
     def __getstate__(self) -> dict[str, Any]:
         """Another process can read it only from the blob store."""
         self._stored = self._storage.stored(self._stored)
-        return {name: value for name, value in vars(self).items() if name != "_parameter_names"}
+        return {name: value for name, value in vars(self).items() if name not in _OF_THIS_PROCESS}
+
+    @property
+    def _address(self) -> str:
+        """What it travels as."""
+        return self.uri
+
+    def _serialize(self) -> dict[str, str]:
+        """flytekit calls this and the next for a field of a dataclass."""
+        return {"uri": self._address}
+
+    @classmethod
+    def _deserialize(cls, value: dict[str, str] | str) -> Checkpoint:
+        return Checkpoint._at_address(value if isinstance(value, str) else value["uri"])
 
     @property
     def step(self) -> int:
-        if not self._is_listed:
+        if self._is_for_resume:
             self._storage.steps_read[self.series] = self._stored.step
         return self._stored.step
 
@@ -120,17 +156,24 @@ class Checkpoint:
                 f"Checkpoint.load: state is of type {type(state).__name__}, not a dict. "
                 'For example: checkpoint.load({"model": model})'
             )
+        self._load(state, reads_steps=False)
+
+    def _load(self, state: MutableMapping[str, Any], reads_steps: bool) -> StepsValues:
+        if self._before_load:
+            self._before_load(state)
         fresh = FreshState(state, self._parameter_names)
         with self._reading("Loaded") as reader:
             try:
-                restorer, sources = self._plan(reader, fresh)
+                restorer, sources = self._plan(reader, fresh, reads_steps)
                 sources.check_joins()
                 restorer.restore(reader.fetch(restorer.files()))
             except Mismatch as error:
                 raise ValueError(self._misfit(error)) from error.__cause__
         self._parameter_names.update(fresh.parameter_names)
-        self._warn_of_differences(list(sources.differing), sources.is_same_layout)
+        users = [name for name in sources.differing if not name.startswith(STEPS_KEY)]
+        self._warn_of_differences(users, sources.is_same_layout)
         self._warn_of_loaders(list(restorer.loaders))
+        return StepsValues(restorer.steps_values(), sources.differing, sources.is_same_layout)
 
     def _warn_of_loaders(self, names: list[str]) -> None:
         ranks = max(self._storage.ranks, 1)
@@ -142,19 +185,19 @@ class Checkpoint:
                 "deals them out anew by itself.",
             )
 
-    def _plan(self, reader: Reader, fresh: FreshState) -> tuple[Restorer, Sources]:
+    def _plan(self, reader: Reader, fresh: FreshState, reads_steps: bool) -> tuple[Restorer, Sources]:
         own = reader.own_manifest()
         is_same_layout = own is not None and not _has_other_mesh(own, fresh)
         # Mostly a rank's own manifest is enough, and a large job has hundreds of others.
         if own and own.outlines and is_same_layout and fresh.state:
-            sources = Sources([own], is_same_layout, False, reader.digest_of)
+            sources = Sources([own], is_same_layout, False, reader.digest_of, self._stored.step)
             with contextlib.suppress(Mismatch):
-                return Restorer(fresh, sources), sources
-        sources = Sources(reader.manifests(is_same_layout), is_same_layout, True, reader.digest_of)
+                return Restorer(fresh, sources, reads_steps), sources
+        sources = Sources(reader.manifests(is_same_layout), is_same_layout, True, reader.digest_of, self._stored.step)
         sources.joins_ranks = self._storage.joins_ranks
         if not any(each.outlines for each in sources.manifests):
             raise ValueError(f"{self._title} is a folder. Use download() to get its files.")
-        return Restorer(fresh, sources), sources
+        return Restorer(fresh, sources, reads_steps), sources
 
     def _misfit(self, error: Mismatch) -> str:
         problem = "cannot be exported" if self._storage.joins_ranks else "does not fit this state"
@@ -241,6 +284,8 @@ class Checkpoint:
             try:
                 yield reader
             except Damage as problem:
+                if removal.was_removed(storage.blobs, self.uri):
+                    raise FileNotFoundError(removal.message(self.uri)) from None
                 raise damage_error(self.uri, problem) from self._report(problem)
         storage.loaded.add(self.series)
         resume = Resume(self._key, self._stored.step, sum(reader.from_peers), sum(reader.from_store), self.series)
@@ -318,7 +363,7 @@ class LegacyCheckpoint(Checkpoint):
     def _is_folder(self) -> bool:
         return True
 
-    def load(self, state: MutableMapping[str, Any]) -> None:
+    def _load(self, state: MutableMapping[str, Any], reads_steps: bool) -> StepsValues:
         raise ValueError(f"{self._title} is a folder. Use download() to get its files.")
 
     def download(self) -> Path:

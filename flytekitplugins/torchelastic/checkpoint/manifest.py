@@ -14,7 +14,7 @@ from typing import Any
 from mashumaro import field_options
 
 from ..core.records import Record
-from .state import flat_name
+from .state import STEPS_KEY, flat_name
 
 LONE_RANK = "alone"
 """In place of a tensor's digest, where no other rank could have the same."""
@@ -84,6 +84,8 @@ class Role(str, Enum):
     PARAMETER = "parameter"
     REPLICA = "replica"
     """A parameter under a DDP of all ranks."""
+    STATE = "state"
+    """Several floating-point numbers that are no model's buffer. If the ranks' differ, they may be shards."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,10 @@ class Item(Record):
     mesh: str = ""
     """A DTensor's, as a key of its manifest's `meshes`."""
     role: Role = Role.OTHER
+    device: str = ""
+    """The kind of device that a tensor was on, unless that was the CPU."""
+    is_subclass: bool = False
+    """Format 3 does not say so. There only the stored bytes tell."""
     differs: bool = field(default=False, metadata=field_options(serialize="omit"))
     """Where it stands for several ranks: whether another of them had another value."""
     shards: Sequence[Any] = field(default=(), metadata=field_options(serialize="omit"))
@@ -148,6 +154,8 @@ def merge(manifests: Iterable[Manifest]) -> tuple[Manifest, list[str]]:
     containers: set[str] = set()
     for manifest in manifests:
         for name, item in manifest.items.items():
+            if item.path[0] == STEPS_KEY:
+                continue
             if name not in merged.items:
                 parents = {flat_name(tuple(item.path[:depth])) for depth in range(1, len(item.path))}
                 # One rank has a value where another has a container, such as None beside rank 0's dict.

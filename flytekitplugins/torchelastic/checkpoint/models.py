@@ -86,7 +86,22 @@ class Model:
         if self._wrappers:
             state = with_children(state, {self._own_name(name): value for name, value in state.items()})
             _torch.rename_versions(state, self._own_name)
-        self.module.load_state_dict(state)
+        self.module.load_state_dict(self._take_quantization(state))
+
+    def _quantized(self) -> Iterator[tuple[str, Any, Any]]:
+        """Yields each 4-bit weight of bitsandbytes, after the prefix of its scales' names and its module."""
+        for prefix, module in self._submodules:
+            for name, parameter in module.named_parameters(recurse=False):
+                if getattr(parameter, "quant_state", None) is not None:
+                    yield f"{prefix}{name}.", module, parameter
+
+    def _take_quantization(self, state: Any) -> Any:
+        """Sets the scales that such a layer saves and cannot load. Returns the rest of the state."""
+        for prefix, module, weight in self._quantized():
+            scales = {name.removeprefix(prefix): state.pop(name) for name in list(state) if name.startswith(prefix)}
+            if scales:
+                weight.quant_state = module.quant_state = weight.quant_state.from_dict(scales, weight.device)
+        return state
 
     @contextlib.contextmanager
     def restored_on_error(self) -> Iterator[None]:
@@ -100,7 +115,8 @@ class Model:
 
     def prefixes_with_own_loading_code(self) -> tuple[str, ...]:
         """Such code may take other names and shapes than `state_dict()` has now."""
-        return tuple(self.saved_name(prefix) for prefix, each in self._submodules if _has_own_loading_code(each))
+        prefixes = [prefix for prefix, each in self._submodules if _has_own_loading_code(each)]
+        return tuple(map(self.saved_name, prefixes + [prefix for prefix, _, _ in self._quantized()]))
 
     def parameters_among(self, state: Mapping[str, Any]) -> set[str]:
         import torch

@@ -100,4 +100,29 @@ def load(optimizer: Any, state: Any) -> None:
     if is_zero(optimizer):
         # It would keep the state of a parameter that has none in the checkpoint.
         optimizer.optim.state.clear()
+    before = [dict(group) for group in optimizer.param_groups]
     optimizer.load_state_dict(state)
+    filled: dict[int, Any] = {}
+    for group, own in zip(optimizer.param_groups, before, strict=True):
+        for name in (name for name in own if name in group and name != "params"):
+            group[name] = _in_own_tensors(own[name], group[name], filled)
+
+
+def _in_own_tensors(own: Any, saved: Any, filled: dict[int, Any]) -> Any:
+    """Returns a setting in the tensors that held it before, since a CUDA graph or a compiled step reads those."""
+    import torch
+
+    if isinstance(own, tuple | list) and type(own) is type(saved) and len(own) == len(saved):
+        values = {index: _in_own_tensors(each, saved[index], filled) for index, each in enumerate(own)}
+        return states.like(saved, values)
+    if not torch.is_tensor(own) or not isinstance(saved, torch.Tensor | int | float):
+        return saved
+    value = torch.as_tensor(saved, dtype=own.dtype if own.is_floating_point() else None, device=own.device)
+    if value.numel() != own.numel() or value.dtype != own.dtype:
+        return value
+    value = value.detach().reshape(own.shape).clone()
+    # Groups may share one tensor now, and have had different values.
+    if not torch.equal(filled.setdefault(id(own), value), value):
+        return value
+    own.detach().copy_(value)
+    return own

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import collections
 import functools
-import io
 import shutil
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
+
+from flytekit import FlyteContextManager
 
 from ..core import checksums
 from ..core.blobs import Blobs
@@ -20,13 +21,15 @@ from ..core.once import once
 from ..core.protocol import Peers
 from ..core.records import Peer, Resume, StoredCheckpoint
 from ..core.text import redact
-from . import contents, layouts
+from . import _dcp, contents, layouts
 from .contents import CONTENTS, Contents, Damage, FileList
 from .copies import CheckpointCopies
 from .digests import tensor_digest
+from .flattening import Archive
 from .layouts import Layout, RankFile
 from .legacy import format2
 from .manifest import Chunk, Item, Manifest, read_trailer
+from .objects.subclasses import is_subclass
 from .peers import PeerFiles
 
 # Bytes may also be damaged on their way.
@@ -39,6 +42,12 @@ def _log_warning(topic: str, message: str) -> None:
 
 def _ignore(count: int) -> None:
     pass
+
+
+def _digest_of_stored(tensor: Any) -> str:
+    if is_subclass(tensor):
+        return Archive(tensor).size_and_digest(needs_digest=True)[1]
+    return tensor_digest(tensor) if tensor.numel() else ""
 
 
 class Job(Protocol):
@@ -83,10 +92,6 @@ class RankStorage:
     count_bytes: Callable[[int], None] = _ignore
     """For a progress bar: what is about to be downloaded, and what has come."""
 
-    def __getstate__(self) -> dict[str, object]:
-        """A checkpoint may be sent to another process, which has no way to this rank's agent."""
-        return vars(self) | {"warn": _log_warning, "job": None}
-
     def stored(self, checkpoint: StoredCheckpoint) -> StoredCheckpoint:
         """Waits for one that is only held."""
         return self.job.await_stored(checkpoint) if self.job and not checkpoint.uri else checkpoint
@@ -94,6 +99,14 @@ class RankStorage:
     def peer_files(self) -> PeerFiles:
         peers = self.job.peers() if self.job else Peers([])
         return PeerFiles(peers, self.warn, self.unreachable)
+
+
+of_this_rank: RankStorage | None = None
+
+
+def current_storage() -> RankStorage:
+    """Returns the rank's in a worker, and otherwise one that reaches the blob store as flytekit does."""
+    return of_this_rank or RankStorage(Blobs(FlyteContextManager.current_context().file_access))
 
 
 class Reader:
@@ -173,17 +186,12 @@ class Reader:
 
     def digest_of(self, chunk: Chunk) -> str:
         """One that was saved without has to be read."""
-        import torch
-
         if chunk.digest:
             return chunk.digest
         if (chunk.file, chunk.position) not in self._digests:
             path = self._fetch_one(chunk.file)
-            offset, length = read_trailer(path)[chunk.position]
-            with open(path, "rb") as file:
-                file.seek(offset)
-                tensor = torch.load(io.BytesIO(file.read(length)), "cpu", weights_only=True)
-            self._digests[chunk.file, chunk.position] = tensor_digest(tensor) if tensor.numel() else ""
+            tensor = _dcp.read_archive((str(path), *read_trailer(path)[chunk.position]))
+            self._digests[chunk.file, chunk.position] = _digest_of_stored(tensor)
         return self._digests[chunk.file, chunk.position]
 
     def _size(self, name: str) -> int:

@@ -6,6 +6,7 @@ The checkpoint gives the shape of the containers, since a fresh optimizer or loa
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from . import state as states
 from .fresh import FreshState
 from .manifest import Item, Role
 from .models import Model
+from .objects import generators
 from .pairing import Pairing, setting_names
 from .saved import Mismatch, MissingKey, Saved, Sources
 from .targets import ABSENT, Target, Targets
@@ -45,9 +47,10 @@ _OBJECTS = _Rules(is_filled=False)
 
 
 class Restorer:
-    def __init__(self, fresh: FreshState, sources: Sources) -> None:
+    def __init__(self, fresh: FreshState, sources: Sources, reads_steps: bool) -> None:
+        """`reads_steps`: whether what `Steps` keeps for itself is wanted too."""
         self._fresh = fresh
-        self._targets = Targets()
+        self._targets = Targets((lambda _: "cpu") if sources.joins_ranks else functools.cache(fresh.device_for))
         self._seen: dict[int, tuple[Any, Saved]] = {}
         self._trials: list[tuple[Model, str, Finish]] = []
         self.loaders: dict[str, None] = {}
@@ -58,6 +61,8 @@ class Restorer:
             present = text.listing([repr(key) for key in _top_level_keys(sources)])
             raise MissingKey(f"it has no {text.listing(missing)}, only {present}")
         self._finishes = {key: self._plan(state.get(key, ABSENT), each, _USERS) for key, each in saved.items()}
+        of_steps = sources.saved(states.STEPS_KEY)
+        self.steps_values: Finish = self._plan(ABSENT, of_steps, _OBJECTS) if reads_steps and of_steps else dict
         self._targets.plan(taken=self._seen.keys())
 
     def files(self) -> list[str]:
@@ -93,7 +98,7 @@ class Restorer:
             saved = selecting.of_kind(own, saved)
         if saved.container:
             return self._plan_container(own, saved, rules)
-        if rules.is_filled and any(states.is_object(leaf) for _, leaf in states.leaves(own)):
+        if rules.is_filled and not _can_take_a_pickle(own, saved):
             raise Mismatch(f"its {saved.name} is one plain value, and this has objects to load")
         return self._plan_item(own, saved, rules)
 
@@ -109,7 +114,8 @@ class Restorer:
         return True
 
     def _plan_container(self, own: Any, saved: Saved, rules: _Rules) -> Finish:
-        mine = states.children(own)
+        is_struct = rules.is_filled and states.is_struct(own)
+        mine = states.attributes(own) if is_struct else states.children(own)
         saved, keys = selecting.for_container(saved, mine, rules.is_filled)
         container = saved.container
         assert container
@@ -117,11 +123,15 @@ class Restorer:
             self.loaders[saved.name] = None
         finishes = {key: self._plan(mine.get(key, ABSENT), saved.child(key), rules) for key in keys}
         is_mapping = isinstance(container.shell, Mapping)
+        if is_struct:
+            _check_fields(own, saved, keys)
 
         def finish() -> Any:
             values = {key: each() for key, each in finishes.items()}
             if not rules.is_filled:
                 return container.filled_with(values)
+            if is_struct:
+                return filling.fill_attributes(own, values)
             if is_mapping and isinstance(own, MutableMapping):
                 return filling.fill_mapping(own, values)
             if isinstance(own, list) and isinstance(container.shell, list):
@@ -145,8 +155,12 @@ class Restorer:
         first = saved.item_of(saved.versions[0])
         if like is None and first and first.sharding and not filling.is_tensor(own):
             like = self._fresh.dtensor_like(first, saved.manifest.meshes.get(first.mesh))
-        item = saved.choose(positions.of(own) or positions.of(like), is_parameter)
+        item = saved.choose(positions.of(own) or positions.of(like), is_parameter, rules.is_models)
         target = Target(saved.name, item, own, rules.is_filled, rules.is_models)
+        if rules.is_filled and saved.name in saved.sources.differing:
+            target.reseeds_at = saved.sources.step
+            if generators.is_generator(own):
+                del saved.sources.differing[saved.name]
         self._targets.add(target, like, rules.may_be_in_place)
         return target.finish
 
@@ -184,7 +198,10 @@ class Restorer:
         if item is None or (item.dtype, item.size) != ("uint8", list(own.get_state().shape)):
             raise Mismatch(f"its {saved.name} is not the state of a generator on {own.device.type}, as this is")
         inner = self._plan_item(ABSENT, saved, _OBJECTS)
-        return lambda: own.set_state(inner())
+        if saved.name not in saved.sources.differing:
+            return lambda: own.set_state(inner())
+        del saved.sources.differing[saved.name]
+        return lambda: generators.reseed(own, saved.sources.step)
 
     def _plan_model(self, model: Model, saved: Saved) -> Finish:
         # Older versions of torch leave such tensors out of the state.
@@ -252,9 +269,23 @@ def _top_level_keys(sources: Sources) -> list[Any]:
     keys = {}
     for manifest in sources.manifests:
         for name in manifest.outlines:
-            if name not in keys:
+            if name not in keys and name != states.STEPS_KEY:
                 keys[name] = states.decode(manifest.keys[name]) if name in manifest.keys else name
     return list(keys.values())
+
+
+def _can_take_a_pickle(own: Any, saved: Saved) -> bool:
+    """Before format 4, a struct was pickled whole with the objects in it, which are then filled from their copies."""
+    if any(map(states.is_object, [own, *(each for _, each in states.descendants(own))])):
+        return False
+    is_tensor = any(item.dtype for item in saved.items())
+    return not (is_tensor and any(states.is_object(leaf) for _, leaf in states.leaves(own)))
+
+
+def _check_fields(own: Any, saved: Saved, keys: list[Any]) -> None:
+    has_any_field = hasattr(own, "__dict__")
+    if unknown := [key for key in keys if not isinstance(key, str) or not (has_any_field or hasattr(type(own), key))]:
+        raise Mismatch(f"its {saved.name} has {unknown[0]!r}, which is no field of this {type(own).__name__}")
 
 
 def _is_compared_by_memory(own: Any) -> bool:

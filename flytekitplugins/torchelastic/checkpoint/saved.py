@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from . import state as states
 from .manifest import Chunk, Item, Manifest, MeshPosition, Role, one_for_each_box
+from .save import shards
 from .state import Container, Keys, flat_name
 
 
@@ -38,6 +39,7 @@ class Sources:
     """Whether the world size is that of the save, and the mesh too as far as the state shows one."""
     is_complete: bool
     digest_of: Callable[[Chunk], str]
+    step: int
     differing: dict[str, None] = field(default_factory=dict)
     """The names under which the ranks differed, and this one has got another's value."""
     joins_ranks: bool = False
@@ -150,7 +152,9 @@ class Saved:
         if not self.sources.is_same_layout:
             self.sources.differing[self.name] = None
 
-    def choose(self, position: MeshPosition | None, is_parameter: Callable[[Item], bool]) -> Item:
+    def choose(
+        self, position: MeshPosition | None, is_parameter: Callable[[Item], bool], belongs_to_model: bool
+    ) -> Item:
         """`position` is that of the DTensor to fill. `is_parameter`: whether no other rank's value would do."""
         having = self.where(self.item_of)
         items = [item for item in map(self.item_of, having.versions) if item]
@@ -160,11 +164,18 @@ class Saved:
         if first.dtype and not first.digest:
             return having._choose_shards(items, position)
         differs = any(each.differs or (each.digest, each.size) != (first.digest, first.size) for each in items)
-        if differs and not self.sources.is_same_layout and first.role is not Role.REPLICA and is_parameter(first):
+        is_unknown = differs and not self.sources.is_same_layout and first.role is not Role.REPLICA
+        if is_unknown and is_parameter(first):
             raise Mismatch(
                 f"the ranks that saved it had different values for {self.name} outside DDP, and at this world size or "
                 "mesh nothing tells which is this rank's. Load it as it was saved. To resize, give each stage or "
                 "expert names of its own and put the model into the state, or shard it with DTensors"
+            )
+        if is_unknown and first.role is Role.STATE and not belongs_to_model:
+            raise Mismatch(
+                f"the ranks that saved it had different values for {self.name}. They may be shards, and at this world "
+                f"size or mesh nothing tells which is this rank's. Load it as it was saved, or leave that key out. "
+                f"{shards.ADVICE}"
             )
         if differs or any(self._containers):
             self.note_difference()
@@ -183,8 +194,8 @@ class Saved:
         if chosen[0].mesh and all((each.mesh, each.size) == (chosen[0].mesh, chosen[0].size) for each in chosen):
             # Within a mesh, the same shard is the same data.
             firsts = [chunk for each in chosen for chunk in each.chunks]
-            shards = [others for each in chosen for others in each.shards]
-            return replace(chosen[0], chunks=one_for_each_box(firsts), shards=shards)
+            others = [shard for each in chosen for shard in each.shards]
+            return replace(chosen[0], chunks=one_for_each_box(firsts), shards=others)
         chunks, ambiguous = self._chunks_of(chosen)
         if self.sources.is_same_layout and not items[0].mesh:
             # Format 2 knows no meshes. This rank's own shards are right, and may be all that it needs.

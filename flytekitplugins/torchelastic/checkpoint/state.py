@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import argparse
 import base64
 import contextlib
 import copy
 import inspect
 import pickle
+import types
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,6 +17,9 @@ Keys = tuple[Any, ...]
 _STATE_METHODS = ("state_dict", "load_state_dict")
 _SCALARS = {int, float, str, bool, bytes, type(None)}
 _BUILT_IN_CONTAINERS = {dict, list, tuple}
+STEPS_KEY = "_elastic_steps"
+"""Where `Steps` keeps what it needs for itself. It is no key of the user's state."""
+# Checkpoints of format 3 have pickles that name this text and the next two classes, so those cannot move.
 PICKLED_TENSOR = "a sparse tensor"
 """Comes first in a tuple with a tensor that torch.distributed.checkpoint cannot store, which is so pickled whole."""
 
@@ -60,6 +65,10 @@ def flat_name(keys: Keys) -> str:
     return ".".join(map(str, keys))
 
 
+def is_scalar(value: Any) -> bool:
+    return type(value) in _SCALARS
+
+
 def has_state_methods(value: Any) -> bool:
     return all(callable(getattr(type(value), name, None)) for name in _STATE_METHODS)
 
@@ -80,33 +89,73 @@ def _attribute(value: Any, name: str) -> Any:
     return None
 
 
-def is_container(value: Any) -> bool:
+def is_collection(value: Any) -> bool:
     return type(value) in _BUILT_IN_CONTAINERS or (isinstance(value, Mapping | list | tuple) and not is_stateful(value))
+
+
+def is_struct(value: Any) -> bool:
+    """Whether it is a dataclass or a namespace, and so no more than its fields."""
+    is_dataclass = hasattr(type(value), "__dataclass_fields__")
+    has_fields = is_dataclass or isinstance(value, types.SimpleNamespace | argparse.Namespace)
+    return has_fields and not isinstance(value, Mapping | list | tuple) and not is_stateful(value)
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """Returns those in its slots too."""
+    slots = (
+        name
+        for kind in type(value).__mro__
+        if "__slots__" in vars(kind)
+        for name, member in vars(kind).items()
+        if isinstance(member, types.MemberDescriptorType)
+    )
+    in_dict = vars(value) if type(value).__dictoffset__ else {}
+    return {name: getattr(value, name) for name in slots if hasattr(value, name)} | dict(in_dict)
+
+
+def is_container(value: Any) -> bool:
+    """Whether it is saved child by child. A struct is only if it holds something that must be filled in place."""
+    return is_collection(value) or (is_struct(value) and any(map(_must_be_filled, _values_inside(value))))
+
+
+def _must_be_filled(value: Any) -> bool:
+    import torch
+
+    is_shard = torch.is_tensor(value) and hasattr(value, "placements")
+    return is_shard or is_object(value) or isinstance(value, torch.nn.Parameter)
+
+
+def _values_inside(container: Any) -> Iterator[Any]:
+    """Yields all but the scalars, however collections and structs nest, and even if they refer to each other."""
+    pending = [container]
+    seen = {id(container)}
+    while pending:
+        found = pending.pop()
+        if not isinstance(found, list | tuple):
+            found = (found if isinstance(found, Mapping) else attributes(found)).values()
+        for value in found:
+            if type(value) in _SCALARS or id(value) in seen:
+                continue
+            if is_collection(value) or is_struct(value):
+                seen.add(id(value))
+                pending.append(value)
+            else:
+                yield value
 
 
 def has_only_small_values(container: Any) -> bool:
     import numpy
     import torch
 
-    pending = [container]
-    seen = {id(container)}
-    while pending:
-        found = pending.pop()
-        for value in found.values() if isinstance(found, Mapping) else found:
-            if type(value) in _SCALARS or id(value) in seen:
-                continue
-            if is_container(value):
-                seen.add(id(value))
-                pending.append(value)
-            elif is_object(value) or torch.is_tensor(value) or isinstance(value, numpy.ndarray):
-                return False
-    return True
+    return not any(
+        is_object(each) or isinstance(each, torch.Tensor | numpy.ndarray) for each in _values_inside(container)
+    )
 
 
 def children(value: Any) -> dict[Any, Any]:
-    if not is_container(value):
-        return {}
-    return dict(value.items() if isinstance(value, Mapping) else enumerate(value))
+    if is_collection(value):
+        return dict(value.items() if isinstance(value, Mapping) else enumerate(value))
+    return attributes(value) if is_container(value) else {}
 
 
 def leaves(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
@@ -117,10 +166,19 @@ def leaves(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
 
 
 def descendants(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
-    """Containers too."""
-    for key, child in children(value).items():
+    """Yields all that is in nested collections, the inner collections too."""
+    for key, child in children(value).items() if is_collection(value) else ():
         yield (*keys, key), child
         yield from descendants(child, (*keys, key))
+
+
+def objects(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    """Yields the models, optimizers and other objects whose state is saved. It is quick on long lists of numbers."""
+    if is_object(value):
+        yield keys, value
+    for key, child in children(value).items():
+        if type(child) not in _SCALARS:
+            yield from objects(child, (*keys, key))
 
 
 def is_object(value: Any) -> bool:
@@ -152,7 +210,27 @@ def with_children(container: Any, values: Mapping[Any, Any]) -> Any:
     return made
 
 
-def unmarked(value: Any) -> Any:
+def like(collection: Any, values: Mapping[Any, Any]) -> Any:
+    """Returns a collection of the same kind with these children."""
+    is_tuple = isinstance(collection, tuple)
+    return make_tuple(type(collection), values.values()) if is_tuple else with_children(collection, values)
+
+
+def without_wrappers(value: Any, seen: set[int] | None = None) -> Any:
+    """Returns what the user gave, for a value that is pickled whole with our wrappers at any depth inside."""
+    seen = set() if seen is None else seen
+    if isinstance(value, Records):
+        return without_wrappers(value.container, seen)
+    if not isinstance(value, list | tuple | dict) or id(value) in seen:
+        return value
+    seen.add(id(value))
+    before = children(value)
+    changed = {key: without_wrappers(child, seen) for key, child in before.items() if type(child) not in _SCALARS}
+    seen.remove(id(value))
+    if isinstance(value, TupleAsList):
+        value = make_tuple(value.kind, (before | changed).values())
+    elif any(child is not before[key] for key, child in changed.items()):
+        value = like(value, before | changed)
     is_pair = type(value) is tuple and len(value) == 2 and isinstance(value[0], str)
     return value[1] if is_pair and value[0] == PICKLED_TENSOR else value
 
@@ -170,7 +248,7 @@ def top_level_names(state: Mapping[Any, Any]) -> dict[str, Any]:
 
 def outline(value: Any, keys: Keys, flat: Mapping[str, Any]) -> Any:
     """`flat` has the items by name."""
-    if not is_container(value) or flat.get(flat_name(keys), flat) is value:
+    if not is_collection(value) or flat.get(flat_name(keys), flat) is value:
         # An optimizer's order of parameters is needed before any item is read.
         return value if keys[-1] == "params" and isinstance(value, list) else ...
     hollow = {key: outline(child, (*keys, key), flat) for key, child in children(value).items()}

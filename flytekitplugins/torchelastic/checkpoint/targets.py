@@ -11,6 +11,7 @@ from typing import Any
 from . import _dcp, filling, overlaps
 from . import state as states
 from .manifest import Box, Chunk, Item, one_for_each_box, read_trailer
+from .objects import generators, subclasses
 from .saved import Mismatch
 from .tensors import empty_dtensor, is_dtensor, local_part
 
@@ -33,6 +34,8 @@ class Target:
     reads: list[Any] = field(default_factory=list)
     parts: dict[states.Keys, Target] = field(default_factory=dict)
     """The arrays, generators, containers and their like in a container that is stored as one value."""
+    reseeds_at: int | None = None
+    """The step, if the generators here are seeded anew, as the saved ones are another rank's."""
 
     @property
     def is_in_place(self) -> bool:
@@ -52,29 +55,35 @@ class Target:
 
     def take(self, value: Any) -> None:
         if not self.item.dtype:
-            self.value = states.unmarked(value)
+            self.value = states.without_wrappers(value)
         if self.parts:
-            found = dict(states.leaves(self.value))
+            found = dict(states.descendants(self.value))
             for keys, part in self.parts.items():
                 part.value = found.get(keys)
 
     def _with_parts(self, value: Any, keys: states.Keys) -> Any:
-        if states.is_container(value):
+        if states.is_collection(value):
             values = {key: self._with_parts(each, (*keys, key)) for key, each in states.children(value).items()}
-            is_tuple = isinstance(value, tuple)
-            value = states.make_tuple(type(value), values.values()) if is_tuple else states.with_children(value, values)
-        return filling.fill(self.parts[keys].own, value) if keys in self.parts else value
+            value = states.like(value, values)
+        return self._fill(self.parts[keys].own, value) if keys in self.parts else value
+
+    def _fill(self, own: Any, value: Any) -> Any:
+        if self.reseeds_at is not None and generators.is_generator(own) and type(own) is type(value):
+            return generators.reseed(own, self.reseeds_at)
+        return filling.fill(own, value)
 
     def finish(self) -> Any:
         if self.is_in_place or not self.is_filled or self.is_models:
             return self.value
         if self.item.dtype and filling.is_tensor(self.own):
             return filling.fill_tensor(self.own, self.value, self.item)
-        return filling.fill(self.own, self._with_parts(self.value, ()) if self.parts else self.value)
+        return self._fill(self.own, self._with_parts(self.value, ()) if self.parts else self.value)
 
 
 class Targets:
-    def __init__(self) -> None:
+    def __init__(self, device_for: Callable[[str], Any]) -> None:
+        """`device_for` says where a new tensor goes, given the kind of device that it was saved from."""
+        self._device_for = device_for
         self._targets: list[Target] = []
         self._shared: list[dict[Target, overlaps.Region]] = []
         self._boxes: dict[Hashable, list[Box]] = {}
@@ -94,6 +103,9 @@ class Targets:
             target.own = ABSENT
         if may_be_in_place and _may_read_in_place(target):
             target.value = own
+        elif target.item.is_subclass and _has_data_of_shape(like, target.item.size):
+            # It is never read into, and a plain tensor of that shape would take several times a quantised one's memory.
+            target.value = like
         else:
             target.value = self._allocate(target.item, own, like)
         if target.item.shards or len(target.item.chunks) > _FEW_CHUNKS:
@@ -118,7 +130,9 @@ class Targets:
             return torch.empty_like(like, dtype=dtype)
         mesh = like.device_mesh if is_dtensor(like) else None
         if mesh is None or mesh.ndim != len(item.sharding) or (is_tensor and not is_dtensor(own)):
-            return torch.empty(item.size, dtype=dtype, device=own.device if is_tensor else "cpu")
+            return torch.empty(
+                item.size, dtype=dtype, device=own.device if is_tensor else self._device_for(item.device)
+            )
         return empty_dtensor(item, mesh)
 
     def plan(self, taken: Iterable[int]) -> None:
@@ -133,7 +147,7 @@ class Targets:
 
     def _find_parts(self, taken: set[int]) -> None:
         for target in self._targets:
-            if target.item.dtype or not target.is_filled or not states.is_container(target.own):
+            if target.item.dtype or not target.is_filled or not states.is_collection(target.own):
                 continue
             for keys, own in states.descendants(target.own):
                 if filling.is_fillable(own) and id(own) not in taken:
@@ -167,8 +181,9 @@ class Targets:
     def read(self, paths: Mapping[str, Path], before_changes: Callable[[], None]) -> None:
         """`before_changes` may yet refuse the load."""
         spans = spans_of(paths)
-        aside = [each for each in self._targets if not each.is_in_place]
-        in_place = [each for each in self._targets if each.is_in_place]
+        plain = [each for each in self._targets if not _read_if_subclass(each, spans)]
+        aside = [each for each in plain if not each.is_in_place]
+        in_place = [each for each in plain if each.is_in_place]
         _read(aside, spans)
         for target in self._targets_and_parts():
             if target.is_filled and not target.is_in_place:
@@ -177,6 +192,10 @@ class Targets:
             _part_what_differs(regions)
         before_changes()
         _read(in_place, spans)
+
+
+def _has_data_of_shape(tensor: Any, shape: list[int]) -> bool:
+    return filling.is_tensor(tensor) and list(tensor.shape) == shape and local_part(tensor).numel() > 0
 
 
 def _values(targets: list[Target]) -> dict[str, Any]:
@@ -189,6 +208,26 @@ def _read(targets: list[Target], spans: _dcp.Spans) -> None:
     _dcp.read_items([read for each in targets for read in each.reads], values, items, spans)
     for target in targets:
         target.take(values[target.key])
+
+
+def _read_if_subclass(target: Target, spans: _dcp.Spans) -> bool:
+    """Returns whether the saved tensor is of a subclass. The target then has a new one of that class."""
+    import torch
+
+    if not target.item.dtype:
+        return False
+    chunks = [next(each for each in _dcp.chunks_read([read], target.item) if all(each.sizes)) for read in target.reads]
+    places = [spans[chunk.file, chunk.position] for chunk in chunks]
+    if not places or not (target.item.is_subclass or any(map(_dcp.has_subclass, places))):
+        return False
+    pieces = [
+        subclasses.Piece(_dcp.read_archive(place), read.storage_offsets, read.lengths, read.dest_offsets)
+        for place, read in zip(places, target.reads, strict=True)
+    ]
+    target.value = subclasses.assemble(target.name, pieces, target.value)
+    if target.is_filled and (target.is_models or isinstance(target.own, torch.nn.Parameter)):
+        target.value = filling.in_class_of(target.name, target.own, target.value)
+    return True
 
 
 def _may_read_in_place(target: Target) -> bool:

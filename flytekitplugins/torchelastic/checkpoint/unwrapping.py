@@ -3,18 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from enum import Enum, auto
 from typing import Any
 
+from ..core import _torch
 from . import optimizers
 from . import state as states
 from .manifest import Role
 from .models import Model
+from .objects import pickled
 from .state import Keys, flat_name
 
 _MOST_ITEMS_OF_A_LIST = 32
 _MOST_ITEMS_OF_A_DICT = 1000
 # A load pairs these with the parameters before it reads any item.
 _OPTIMIZERS_KEYS = ("state", "param_groups", "params")
+# In a model's `state_dict()`, only their names tell the buffers of torch's own layers.
+_STATISTICS = ("running_mean", "running_var")
+
+
+class _Owner(Enum):
+    """Whose value it is. What an object has in its state goes back to it as it is, another object too."""
+
+    USER = auto()
+    OBJECT = auto()
+    MODEL = auto()
 
 
 def torch_class(value: Any) -> str:
@@ -45,42 +58,62 @@ def _has_many_records(value: Any, keys: Keys) -> bool:
 
 
 class Unwrapped:
-    """`plain` is the state. The rest is what a load needs to know of its objects, by their flat names."""
+    """`plain` is the state. The rest is what a save and a load need to know of its objects, by their flat names."""
 
     def __init__(self, state: Mapping[Any, Any]) -> None:
         self.roles: dict[str, Role] = {}
+        self.weights: set[str] = set()
+        """The parameters, and what is likely one in a model's `state_dict()`."""
         self.classes: dict[str, str] = {}
         self.partial: list[str] = []
-        self._parameter_names = optimizers.parameter_names(state)
         self.keys = states.top_level_names(state)
-        self.plain = {name: self._plain(state[key], (key,), True) for name, key in self.keys.items()}
+        try:
+            self._parameter_names = optimizers.parameter_names(state)
+            self.plain = {name: self._plain(state[key], (key,), _Owner.USER) for name, key in self.keys.items()}
+        except RecursionError:
+            raise ValueError("A dict, list or dataclass in the state contains itself. Leave that part out.") from None
+        self.weights |= {name for name, role in self.roles.items() if role is not Role.STATE}
 
-    def _plain(self, value: Any, keys: Keys, may_be_object: bool) -> Any:
-        """What an object has in its state goes back to it as it is, another object too."""
+    def _plain(self, value: Any, keys: Keys, owner: _Owner) -> Any:
         import torch
 
-        if may_be_object and states.is_object(value):
-            state = self._state_of(value, keys)
-            # A load looks into a model's state, whatever that holds.
-            return (
-                self._inside(state, keys, False)
-                if isinstance(value, torch.nn.Module)
-                else self._plain(state, keys, False)
-            )
-        if torch.is_tensor(value):
-            if isinstance(value, torch.nn.Parameter):
-                self.roles.setdefault(flat_name(keys), Role.PARAMETER)
-            is_storable = value.layout == torch.strided and not value.is_quantized
-            return value if is_storable else (states.PICKLED_TENSOR, value)
-        if not states.is_container(value):
+        if states.is_scalar(value):
             return value
-        if _has_many_records(value, keys):
-            return states.Records(value)
-        return self._inside(value, keys, may_be_object)
+        if owner is _Owner.USER and states.is_object(value):
+            state = self._state_of(value, keys)
+            if isinstance(value, torch.nn.Module):
+                # A load looks into a model's state, whatever that holds.
+                return self._inside(state, keys, _Owner.MODEL)
+            return self._plain(state, keys, _Owner.OBJECT)
+        if torch.is_tensor(value):
+            return self._tensor(value, keys, owner)
+        has_many_records = _has_many_records(value, keys)
+        is_container = states.is_container if owner is _Owner.USER else states.is_collection
+        if is_container(value) and not has_many_records:
+            return self._inside(value, keys, owner)
+        if owner is _Owner.USER:
+            pickled.check_holds_no_model(value, keys)
+        return states.Records(value) if has_many_records else value
 
-    def _inside(self, value: Any, keys: Keys, may_be_object: bool) -> Any:
+    def _tensor(self, tensor: Any, keys: Keys, owner: _Owner) -> Any:
+        import torch
+
+        if isinstance(tensor, torch.nn.Parameter):
+            self.roles.setdefault(flat_name(keys), Role.PARAMETER)
+        if torch.nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided or tensor.is_quantized:
+            return states.PICKLED_TENSOR, tensor
+        may_be_buffer = owner is _Owner.MODEL or str(keys[-1]).endswith(_STATISTICS)
+        if not may_be_buffer and tensor.dtype.is_floating_point and tensor.numel() > 1:
+            self.roles.setdefault(flat_name(keys), Role.STATE)
+        return tensor
+
+    def _inside(self, value: Any, keys: Keys, owner: _Owner) -> Any:
         before = states.children(value)
-        after = {key: self._plain(child, (*keys, key), may_be_object) for key, child in before.items()}
+        if owner is not _Owner.MODEL and _torch.is_state_of_module(value):
+            self.weights |= {flat_name((*keys, key)) for key in before if not str(key).endswith(_STATISTICS)}
+        after = {key: self._plain(child, (*keys, key), owner) for key, child in before.items()}
+        if not states.is_collection(value):
+            return after
         is_unchanged = all(after[key] is child for key, child in before.items())
         if not isinstance(value, tuple):
             return value if is_unchanged else states.with_children(value, after)

@@ -14,7 +14,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -22,10 +22,11 @@ from ..core.checksums import digest
 from ..core.once import is_first, mark_of, once
 from . import _dcp, folders, layouts
 from .copies import LEAST_REUSED
-from .flattening import Flattened, Value
+from .flattening import Archive, Flattened, Value
 from .manifest import Item, Manifest, trailer
 from .mapped_file import MappedFile
 from .reading import RankStorage
+from .save.nan import ParameterSpan, can_be_nan
 from .tensors import as_bytes
 
 _SMALL = 2**16
@@ -33,6 +34,25 @@ _LEAST_FILE = 2**25
 _FILES_A_RANK = 64
 # torch.save's archive round each item.
 _OVERHEAD = 2**12
+
+
+class WrittenState(NamedTuple):
+    name: str
+    """The name of the rank's manifest."""
+    manifest: Manifest
+    parameters: list[ParameterSpan]
+    """Those in the files that this rank has written for its node."""
+
+
+def _parameter_spans(flattened: Flattened, file: str, pack: list[Value], starts: list[int]) -> Iterator[ParameterSpan]:
+    import torch
+
+    for value, start in zip(pack, starts, strict=True):
+        dtype = flattened.manifest.items[value.name].dtype
+        name = next((name for name, _ in value.chunks if name in flattened.weights), None)
+        if name and can_be_nan(dtype) and torch.is_tensor(value.data):
+            before, _ = _dcp.frame(value.data.dtype, value.data.shape)
+            yield ParameterSpan(name, dtype, file, start + len(before), value.size)
 
 
 def _write(stream: Any, data: Any) -> tuple[int, int]:
@@ -48,6 +68,8 @@ def _write(stream: Any, data: Any) -> tuple[int, int]:
         else:
             stream.write(as_bytes(data).cpu().numpy())
         stream.write(after)
+    elif isinstance(data, Archive):
+        data.write_to(stream.write)
     else:
         stream.write(data)
     return start, stream.tell() - start
@@ -78,8 +100,7 @@ class Writer:
         self._turn = local_rank / local_ranks
         self._maps: dict[int, MappedFile] = {}
 
-    def write_state(self, checkpoint: str, state: Mapping[str, Any]) -> str:
-        """Returns the name of the manifest."""
+    def write_state(self, checkpoint: str, state: Mapping[str, Any]) -> WrittenState:
         flattened = Flattened(state, self._ranks)
         packs = _packs(list(flattened.values.values()), flattened.manifest.items)
         files = {digest(" ".join(value.identity for value in pack)) + ".distcp": pack for pack in packs}
@@ -92,18 +113,23 @@ class Writer:
         order = list(files.items())
         start = int(self._turn * len(packs))
         marks = self._copies.marks(checkpoint)
+        parameters: list[ParameterSpan] = []
         for name, pack in order[start:] + order[:start]:
             if is_first(marks, name):
-                self._write_pack(checkpoint, name, pack)
-        return self._write_manifest(checkpoint, flattened.manifest) if state else ""
+                parameters += _parameter_spans(flattened, name, pack, self._write_pack(checkpoint, name, pack))
+        manifest = flattened.manifest
+        return WrittenState(self._write_manifest(checkpoint, manifest) if state else "", manifest, parameters)
 
-    def _write_pack(self, checkpoint: str, name: str, pack: list[Value]) -> None:
+    def _write_pack(self, checkpoint: str, name: str, pack: list[Value]) -> list[int]:
+        """Returns the offset of each value."""
         capacity = math.ceil(sum(value.size + _OVERHEAD for value in pack) / _SMALL) * _SMALL
         path = self._copies.create(checkpoint, name, capacity, self._maps)
         with self._open(path, capacity) as stream:
-            stream.write(trailer([_write(stream, each.data) for each in pack]))
+            spans = [_write(stream, each.data) for each in pack]
+            stream.write(trailer(spans))
             size = stream.tell()
         os.truncate(path, size)
+        return [offset for offset, _ in spans]
 
     @contextlib.contextmanager
     def _open(self, path: Path, capacity: int) -> Iterator[Any]:

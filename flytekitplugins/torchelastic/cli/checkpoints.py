@@ -6,9 +6,7 @@ import contextlib
 import json
 import os
 import sys
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import click
@@ -19,7 +17,7 @@ from ..checkpoint.copies import CheckpointCopies
 from ..checkpoint.loading import Checkpoint
 from ..checkpoint.reading import RankStorage
 from ..core import text
-from ..core.blobs import Blobs
+from . import destination
 from .source import Source, source_options
 
 _HEADINGS = ("STEP", "TAG", "SERIES", "SIZE", "TIME (UTC)", "ADDRESS")
@@ -84,17 +82,19 @@ def _table(listed: list[Checkpoint]) -> str:
 
 @click.command()
 @click.argument("source")
-@click.argument("file", type=click.Path(path_type=Path))
+@click.argument("file")
 @click.option("--key", help="Only this key of the saved state, such as model.")
 @click.option("--step", type=int, help="The newest checkpoint with this step.")
 @click.option("--tag", help="The newest checkpoint with this tag.")
 @click.option("--series", help="Look in this series.")
 @source_options
 def export(
-    source: str, file: Path, key: str | None, step: int | None, tag: str | None, series: str | None, **options: Any
+    source: str, file: str, key: str | None, step: int | None, tag: str | None, series: str | None, **options: Any
 ) -> None:
-    """Write the newest checkpoint of SOURCE as FILE: a .safetensors or .pt file, or a folder if it is one."""
-    target = Path(os.path.expanduser(file)).resolve()
+    """Write the newest checkpoint of SOURCE as FILE: a .safetensors or .pt file, or a folder if it is one.
+
+    FILE may be an address in a blob store.
+    """
     # A saved value may be of a class of the user's.
     sys.path.append(os.getcwd())
     with _short_errors():
@@ -103,34 +103,19 @@ def export(
         listed = found.checkpoints_of(task)
         if not listed:
             raise click.ClickException(f"{source} has no stored checkpoint.")
-        if series is None and not listed[0]._is_one_of_several:
+        if series is None and listed[0].uri == found.addresses[task].uri:
             # Its own address leaves no doubt.
             series = listed[0].series
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as name:
-            scratch = Path(name)
+        with destination.writing(file, found.blobs) as (target, scratch):
             copies = CheckpointCopies(memory=None, disk=scratch / "copies", free_memory=lambda: 0)
             storage = RankStorage(found.blobs, copies, shared=scratch, joins_ranks=True)
             checkpoint = lookup.newest_at(found.addresses[task], storage, (), step, tag, series)
             if checkpoint is None:
                 raise click.ClickException("No checkpoint fits. Choose one with --step, --tag and --series.")
-            with _progress_bar(storage), _explaining_deletion(checkpoint, found.blobs):
+            with _progress_bar(storage):
                 exporting.export(checkpoint, key, target, scratch)
-    kind = "the folder " if target.is_dir() else ""
-    click.echo(f"Wrote the checkpoint of {checkpoint._stored.label} to {kind}{file}")
-
-
-@contextlib.contextmanager
-def _explaining_deletion(checkpoint: Checkpoint, blobs: Blobs) -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError:
-        if blobs.names(checkpoint.uri):
-            raise
-        raise click.ClickException(
-            f"The checkpoint of {checkpoint._stored.label} was deleted during the download, as a running job does once "
-            "it has newer ones. Try again, or export one with a --tag."
-        ) from None
+            kind = "the folder " if target.is_dir() else ""
+    click.echo(text.redact(f"Wrote the checkpoint of {checkpoint._stored.label} to {kind}{file}"))
 
 
 @contextlib.contextmanager

@@ -25,9 +25,10 @@ from ..core.protocol import (
     SaveOutcome,
     Settled,
     Status,
+    TookFallback,
     Uploaded,
 )
-from ..core.records import MOST_HELD, HeldCheckpoint, Lineage
+from ..core.records import MOST_HELD, Fallback, HeldCheckpoint, Lineage
 from ..core.settings import Settings
 from .commits import Commits
 from .handover import Handover
@@ -46,7 +47,6 @@ class Checkpointing:
         confirm: Callable[[], Awaitable],
         send: Callable[[int, Message], None],
         announce: Callable[[], None],
-        warn: Callable[[str, str], None],
         clock: Clock,
     ) -> None:
         self._catalog = catalog
@@ -57,7 +57,7 @@ class Checkpointing:
         interval = settings.upload_interval
         self._holdings = Holdings(lineage, stores_every_save=interval is None)
         self._changes = self._holdings.changes
-        self._commits = Commits(self._holdings, self._predecessors, send, self._settle, warn, clock)
+        self._commits = Commits(self._holdings, self._predecessors, send, self._settle, clock)
         self._storing = Storing(self._holdings, catalog, owner.id, interval or 0, confirm, send, self._publish, clock)
         self._handover = Handover(self._holdings, settings.replaces_pods, send)
         self._has_waited = False
@@ -71,7 +71,20 @@ class Checkpointing:
         return self._holdings.records
 
     async def run(self) -> None:
-        await first(self._commits.run(), self._storing.run(), self._see_leavers_off(), self._wait_for_nodes())
+        saving = self._commits.run(), self._storing.run()
+        await first(*saving, self._see_leavers_off(), self._wait_for_nodes(), self._record_fallbacks())
+
+    async def _record_fallbacks(self) -> None:
+        """At once, since the job may time out before its first commit."""
+        recorded: list[Fallback] = []
+        while True:
+            await self._changes.until(lambda: self._catalog.fallbacks != recorded)  # noqa: B023
+            recorded = self._catalog.fallbacks
+            self._announce()
+            try:
+                await self._catalog.record_fallbacks()
+            except Exception as error:
+                log.warning("The fallback is not in the catalog until the next commit: %s", text.redact(str(error)))
 
     def admit(self, agent: int, name: str, host: str) -> None:
         self._holdings.holders[agent] = Holder(name, "" if name == self._node else host.removeprefix("::ffff:"))
@@ -105,6 +118,8 @@ class Checkpointing:
                 self._handover.note_answer(agent, message)
             case Damaged(uri, problem):
                 self._catalog.note_damage(uri, problem)
+            case TookFallback(fallback):
+                self._catalog.note_fallback(fallback)
             case Copied() | NoMoreSaves() | RoundEnded():
                 pass
             case None:

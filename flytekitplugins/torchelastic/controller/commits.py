@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from ..checkpoint.contents import FileList
+from ..checkpoint.save import shards
 from ..core import text
 from ..core.concurrency import Clock
 from ..core.log import log
 from ..core.protocol import Copied, Holding, Listed, Message, NoMoreSaves, RoundEnded, SaveOutcome
-from ..core.records import RankSave, StoredCheckpoint, checkpoint_label, save_id
+from ..core.records import Habits, RankSave, StoredCheckpoint, checkpoint_label, save_id
 from .holdings import HeldSave, Holdings
 
 
@@ -22,16 +24,42 @@ def _misuse(saves: list[RankSave]) -> str:
         named = text.listing([f"{label} on {text.ranks(each)}" for label, each in ranks.items()])
         what = "series" if len({save.series for save in saves}) > 1 else "steps or tags"
         return f"the ranks named different {what}: {named}"
+    steps_read = [save.step_read for save in saves if save.step_read is not None]
+    # One rank may load, and pass the values on.
+    if steps_read and not any(save.has_loaded for save in saves):
+        return (
+            f"the task read .step of its checkpoint of {checkpoint_label(steps_read[0], None, saves[0].series)} "
+            "without having loaded or downloaded it, so this save would put a fresh model in the trained one's place. "
+            "Call checkpoint.load(state)"
+        )
+    if subject := shards.first_difference(save.digests for save in saves):
+        return (
+            f"the ranks have different values for {subject}, which may be shards. This job can resize, and nothing "
+            f"would then tell which is whose. {shards.ADVICE}"
+        )
     return "" if any(save.manifest for save in saves) else "no rank had anything to save"
 
 
-def _failure(name: str, saves: list[RankSave]) -> SaveOutcome | None:
+def _failure(name: str, saves: list[RankSave], with_nan: list[str]) -> SaveOutcome | None:
+    series = saves[0].series
     if failed := next((save for save in saves if save.error), None):
         problem = f"rank {failed.rank} could not make its copy: {failed.error}".rstrip(".")
-        return SaveOutcome(name, saves[0].series, error=problem, was_held=False)
+        return SaveOutcome(name, series, error=problem, was_held=False)
+    # Before the comparison of the ranks, since one rank's NaN makes them differ too.
+    if with_nan and saves[0].habits.began_with_nan is False:
+        return SaveOutcome(
+            name, series, error=text.redact(f"{with_nan[0]} has turned NaN"), was_held=False, has_nan=True
+        )
     if problem := text.redact(_misuse(saves)):
-        return SaveOutcome(name, saves[0].series, error=problem, is_misuse=True, was_held=False)
+        return SaveOutcome(name, series, error=problem, is_misuse=True, was_held=False)
     return None
+
+
+def _habits(known: Habits, copies: Iterable[Copied]) -> Habits:
+    looked_at = [each.with_nan for each in copies if each.with_nan is not None]
+    if known.began_with_nan is None and looked_at:
+        return replace(known, began_with_nan=any(looked_at))
+    return known
 
 
 class Commits:
@@ -41,7 +69,6 @@ class Commits:
         predecessors: Callable[[str | None], list[str]],
         send: Callable[[int, Message], None],
         settle: Callable[[HeldSave | SaveOutcome], None],
-        warn: Callable[[str, str], None],
         clock: Clock,
     ) -> None:
         self._holdings = holdings
@@ -49,7 +76,6 @@ class Commits:
         self._predecessors = predecessors
         self._send = send
         self._settle = settle
-        self._warn = warn
         self._clock = clock
         self._is_busy = False
         self._listing: HeldSave | None = None
@@ -107,7 +133,8 @@ class Commits:
             number = next(iter(copies.values())).number
             name = save_id(self.round_id, number)
             saves = sorted((save for each in copies.values() for save in each.saves), key=lambda save: save.rank)
-            if failure := _failure(name, saves):
+            with_nan = [parameter for each in copies.values() for parameter in each.with_nan or ()]
+            if failure := _failure(name, saves, with_nan):
                 log.error("Step %d has no checkpoint: %s.", saves[0].step, failure.error)
             result = failure or await self._hold(name, saves, copies)
             self.number = number
@@ -116,7 +143,6 @@ class Commits:
 
     async def _hold(self, name: str, saves: list[RankSave], copies: dict[int, Copied]) -> HeldSave:
         """No node gives its last copy up before all could tell a new controller of this one."""
-        self._check_resume(saves)
         file_list = self._file_list(name, saves, copies)
         held = self._listing = HeldSave(file_list, file_list.to_json())
         for agent in sorted(self._present):
@@ -136,20 +162,10 @@ class Commits:
             checksums |= copies[agent].checksums
         labels = saves[0]
         size = sum(files.values())
+        habits = _habits(labels.habits, copies.values())
         checkpoint = StoredCheckpoint(
-            name, labels.step, labels.tag, "", size, len(saves), self._clock.time(), labels.series
+            name, labels.step, labels.tag, "", size, len(saves), self._clock.time(), labels.series, habits
         )
         return FileList(
             checkpoint, [save.manifest for save in saves], files, checksums, self._predecessors(labels.series)
         )
-
-    def _check_resume(self, saves: list[RankSave]) -> None:
-        """One rank may load, and pass the values on."""
-        steps = [save.step_read for save in saves if save.step_read is not None]
-        if steps and not any(save.has_loaded for save in saves):
-            label = checkpoint_label(steps[0], None, saves[0].series)
-            self._warn(
-                f"not loaded {saves[0].series!r}",
-                f"The task read .step of its checkpoint of {label}, and has saved step {saves[0].step} without having "
-                "loaded or downloaded it. It may be training a fresh model from there on. Call checkpoint.load(state).",
-            )

@@ -67,7 +67,6 @@ class Server:
             functools.partial(job_log.amend, owner),
             self._send,
             self._announce_checkpoints,
-            self._warn,
             clock,
         )
         self._connections: dict[int, Connection] = {}
@@ -116,7 +115,7 @@ class Server:
             self._connections[agent].send(message)
 
     def _announce_checkpoints(self) -> None:
-        self._take(events.Catalogued(self._catalog.shown, self._checkpointing.held))
+        self._take(events.Catalogued(self._catalog.shown, self._checkpointing.held, self._catalog.public_address))
 
     def _warn(self, topic: str, warning: str) -> None:
         self._take(events.Suspected(redact(topic), redact(warning)))

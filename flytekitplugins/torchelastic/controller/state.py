@@ -139,6 +139,7 @@ class Catalogued:
 
     checkpoints: list[StoredCheckpoint]
     held: list[HeldCheckpoint]
+    address: str
 
 
 @dataclass(frozen=True)

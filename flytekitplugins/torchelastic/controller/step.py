@@ -85,8 +85,8 @@ class _Step:
             case events.IndexOpened(number, index) if number == state.history.last_round and state.phase in _IN_ROUND:
                 self._note_checkpoint(index)
                 self.actions += [Send(agent, index.message) for agent in state.busy]
-            case events.Catalogued(checkpoints, held):
-                state.history = replace(state.history, checkpoints=checkpoints)
+            case events.Catalogued(checkpoints, held, address):
+                state.history = replace(state.history, checkpoints=checkpoints, address=address)
                 state.held = held
             case events.Suspected(topic, warning):
                 self._warn_once(topic, warning)
@@ -188,10 +188,9 @@ class _Step:
         self.state.history = failure_policy.record(history, replace(history.rounds[-1], resume=resume))
 
     def _note_progress(self, reported: progress.Progress) -> None:
-        """The lowest rank that reports stands for the job."""
         state = self.state
         known = self.state.progress
-        if known and (known.steps.last is None, known.rank) < (reported.steps.last is None, reported.rank):
+        if known and known.precedence < reported.precedence:
             return
         state.progress = reported
         state.history = failure_policy.record(state.history, replace(state.history.rounds[-1], steps=reported.steps))

@@ -11,6 +11,7 @@ import importlib.util
 import os
 import pickle
 import sys
+from collections import OrderedDict
 from collections.abc import Callable
 from datetime import timedelta
 from types import FrameType
@@ -29,6 +30,9 @@ EXTRA_STATE = "_extra_state"
 LOADER_STATE_KEYS = {"_num_yielded", "_snapshot"}
 """The state of torchdata's loader has one of them."""
 _WAITING_FILES = tuple(os.path.join("torch", "distributed", name) for name in ("distributed_c10d.py", "rendezvous.py"))
+_WAITING_FOLDERS = [
+    os.path.join("", "torch", *name.split("."), "") for name in ("distributed", "autograd", "nn.parallel")
+]
 _DDP_SETUP = ("_verify_param_shape_across_processes", "_sync_params_and_buffers")
 
 
@@ -52,6 +56,11 @@ def is_in_ddp_setup(frame: FrameType) -> bool:
 
 def is_in_distributed_call(frame: FrameType) -> bool:
     return frame.f_code.co_filename.endswith(_WAITING_FILES)
+
+
+def may_wait_for_collective(frame: FrameType) -> bool:
+    """DDP waits for its own inside the backward pass."""
+    return any(folder in frame.f_code.co_filename for folder in _WAITING_FOLDERS)
 
 
 def is_joining_all_ranks(stack: list[FrameType]) -> bool:
@@ -133,6 +142,10 @@ def loading_functions(module: Any) -> list[Callable]:
     hooks = [getattr(each, "hook", each) for each in hooks]
     methods = [type(module).load_state_dict, type(module)._load_from_state_dict]
     return methods + [each.func if isinstance(each, functools.partial) else each for each in hooks]
+
+
+def is_state_of_module(value: Any) -> bool:
+    return isinstance(value, OrderedDict) and "_metadata" in vars(value)
 
 
 def rename_versions(state: Any, rename: Callable[[str], str]) -> None:

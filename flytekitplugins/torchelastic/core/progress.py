@@ -76,6 +76,11 @@ class Progress(Record):
     """Steps a second, of late."""
     metrics: dict[str, Series] = field(default_factory=dict)
 
+    @property
+    def precedence(self) -> tuple[bool, bool, int]:
+        """The lowest stands for the job. A rank that only saves has no step, and `Steps` reports no metric."""
+        return self.steps.last is None, not self.metrics, self.rank
+
     def summary(self) -> str:
         values = "".join(f", {name}={series.last:.4g}" for name, series in self.metrics.items())
         rate = f" ({self.rate:.3g} steps/s)" if self.rate else ""

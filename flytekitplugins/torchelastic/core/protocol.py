@@ -13,6 +13,7 @@ from .records import (
     Activity,
     CatalogEntry,
     Failure,
+    Fallback,
     HeldCheckpoint,
     NodeInfo,
     Peer,
@@ -181,6 +182,8 @@ class Copied(Message):
     saves: list[RankSave]
     files: dict[str, int]
     checksums: dict[str, str]
+    with_nan: list[str] | None = None
+    """The first parameter that has a NaN, if one has. None if the node has no parameters to look at."""
 
 
 @dataclass(frozen=True)
@@ -283,6 +286,7 @@ class SaveOutcome(Record):
     is_misuse: bool = False
     was_held: bool = True
     """Then it stands for the earlier saves of its series that have no outcome."""
+    has_nan: bool = False
 
 
 @dataclass(frozen=True)
@@ -322,6 +326,11 @@ class Resumed(Message):
     """A rank has read a checkpoint. The bytes are those that it has fetched itself."""
 
     resume: Resume
+
+
+@dataclass(frozen=True)
+class TookFallback(Message):
+    fallback: Fallback
 
 
 @dataclass(frozen=True)

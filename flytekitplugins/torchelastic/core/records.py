@@ -12,7 +12,7 @@ from mashumaro import DataClassDictMixin
 from mashumaro.config import BaseConfig
 
 _R = TypeVar("_R", bound="Record")
-FORMAT = 3
+FORMAT = 4
 """Of the checkpoints that this release stores."""
 MOST_HELD = 2
 """Of a series. With the one that is being written, a node has three copies."""
@@ -43,6 +43,7 @@ class Kind(str, Enum):
     PEER = "peer"
     HANG = "hang"
     RETURNED_EARLY = "returned early"
+    LONE_SAVE = "lone save"
     NODE_LOST = "node lost"
     PREEMPTED = "preempted"
     BAD_NODE = "bad node"
@@ -77,6 +78,25 @@ class Pending(Record):
 
 
 @dataclass
+class AwaitedSave(Record):
+    """A rank's main thread goes no further until all ranks have made this save."""
+
+    rank: int
+    number: int
+    step: int
+    entered: dict[str, int] = field(default_factory=dict)
+    """The rank's counts of collectives, by group."""
+
+
+@dataclass
+class BlockedRanks(Record):
+    """Some ranks go no further until this collective is done, and have begun only so many saves."""
+
+    pending: Pending
+    saves: int
+
+
+@dataclass
 class Sample(Record):
     """What a worker last said of itself."""
 
@@ -90,6 +110,11 @@ class Sample(Record):
     stack: list[str] = field(default_factory=list)
     changed_at: float = 0.0
     taken_at: float = 0.0
+    saves: int = 0
+    """How many saves the rank has begun."""
+    is_blocked: bool = False
+    """Whether its main thread stands still where only its pending collectives can hold it."""
+    awaited_save: AwaitedSave | None = None
 
 
 @dataclass
@@ -118,6 +143,8 @@ class Activity(Record):
     stuck_in: list[Pending] = field(default_factory=list)
     returned: dict[int, dict[str, int]] = field(default_factory=dict)
     """The ranks that have returned, with the counts of collectives that are final, as they have exited too."""
+    awaited_saves: list[AwaitedSave] = field(default_factory=list)
+    blocked: list[BlockedRanks] = field(default_factory=list)
 
 
 @dataclass
@@ -160,6 +187,18 @@ class Report(Record):
 
 
 @dataclass(frozen=True)
+class Habits(Record):
+    """What a series' saves have been like so far. Each checkpoint has it, so that the next save can be judged."""
+
+    pace: float | None = None
+    """The most steps for each call of `should_stop` between two saves."""
+    longest_gap: int = 0
+    """The most steps between two saves."""
+    began_with_nan: bool | None = None
+    """None until a save has had parameters to look at."""
+
+
+@dataclass(frozen=True)
 class RankSave(Record):
     """One rank's call of `save_checkpoint`."""
 
@@ -170,8 +209,11 @@ class RankSave(Record):
     error: str = ""
     series: str | None = None
     step_read: int | None = None
-    """In the round's first save of a series: that of the checkpoint which the rank has asked for its step."""
+    """The step that the rank has read from a checkpoint, before the round's first save of the series."""
     has_loaded: bool = False
+    habits: Habits = Habits()
+    digests: dict[str, str] = field(default_factory=dict)
+    """In a job that can resize, those of the tensors that must be equal on all ranks."""
 
 
 def save_id(round_id: str, number: int) -> str:
@@ -198,6 +240,7 @@ class StoredCheckpoint(Record):
     ranks: int
     time: float
     series: str | None = None
+    habits: Habits = Habits()
 
     @property
     def save(self) -> str:
@@ -258,6 +301,15 @@ class Resume(Record):
 
 
 @dataclass(frozen=True)
+class Fallback(Record):
+    """The job has taken a checkpoint of this series from this address. The tag is the one that it asked for."""
+
+    address: str
+    series: str | None = None
+    tag: str | None = None
+
+
+@dataclass(frozen=True)
 class CatalogEntry(Record):
     """An attempt's checkpoints that are whole."""
 
@@ -270,6 +322,7 @@ class CatalogEntry(Record):
     damaged: list[str] = field(default_factory=list)
     """The addresses of the latest few that were found damaged, also at a `fallback`."""
     format: int = FORMAT
+    fallbacks: list[Fallback] = field(default_factory=list)
 
 
 def checkpoint_label(step: int | None, tag: str | None, series: str | None) -> str:
@@ -333,6 +386,8 @@ class History(Record):
     """What kept the next round from starting."""
     checkpoints: list[StoredCheckpoint] = field(default_factory=list)
     """A few for display, the newest last. The catalog decides."""
+    address: str = ""
+    """The attempt's checkpoint prefix, once any checkpoint can be found through it."""
     uses_flytekit_checkpoint: bool = False
     """Once a rank has, each later round fixes that checkpoint before it starts."""
     warnings: dict[str, str] = field(default_factory=dict)

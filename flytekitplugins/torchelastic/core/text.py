@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import html
 import itertools
+import json
 import os
 import re
 from collections.abc import Iterable, Sequence
+from urllib.parse import unquote, unquote_plus
 
 _SECRET_NAME = re.compile(
     r"^_FSEC_|SECRET|PASSW|PASSPHRASE|_(PASS|PWD)$|CREDENTIAL|(API|ACCESS|ACCOUNT|PRIVATE|AUTH)_?KEY|CONNECTION_?STR",
@@ -32,6 +36,7 @@ _IN_TEXT = [
     re.compile(r"(?i)([?&](?:sig|key)=)[^&;\s'\"]{16,}"),
     re.compile(r"(\b(?:Bearer|Basic) )(?=[\w.~+/=-]{0,200}[\d=])[\w.~+/=-]{16,}"),
 ]
+_MAY_BE_URL_ENCODED = re.compile(r"(?<!\S)[^\s%+]*[%+]\S*")
 _SHORTEST_SECRET = 6
 _WIDEST_LINE = 400
 HIDDEN = "[secret]"
@@ -46,6 +51,48 @@ def is_secret(name: str, value: str) -> bool:
     return bool(_SECRET_NAME.search(name) or is_token or (_LIKELY_NAME.search(name) and _RANDOM.search(value)))
 
 
+@functools.lru_cache(256)
+def _spellings(secret: str) -> set[str]:
+    """Returns the secret as it is, and escaped once and twice."""
+    spellings = {secret}
+    for _ in range(2):
+        spellings |= {escaped for spelling in spellings for escaped in _escaped(spelling)}
+    return spellings
+
+
+def _escaped(text: str) -> set[str]:
+    """Returns the text as JSON, a repr and HTML would have it. PHP's and Go's JSON escape more than Python's."""
+    in_json = json.dumps(text)[1:-1]
+    return {
+        in_json,
+        in_json.replace("/", r"\/"),
+        re.sub("[<>&]", lambda found: rf"\u{ord(found[0]):04x}", in_json),
+        json.dumps(text, ensure_ascii=False)[1:-1],
+        repr(text)[1:-1],
+        # A longer text that has both kinds of quotes gets its single ones escaped.
+        repr(f'"{text}')[2:-1],
+        repr(text.encode(errors="backslashreplace"))[2:-1],
+        repr(f'"{text}'.encode(errors="backslashreplace"))[3:-1],
+        html.escape(text),
+    }
+
+
+def _hide(text: str, spellings: list[str]) -> str:
+    for spelling in spellings:
+        text = text.replace(spelling, HIDDEN)
+    return text
+
+
+def _hide_in_url(word: str, spellings: list[str]) -> str:
+    """Encoders differ in which characters they leave alone, so the word is decoded. A URL may be inside another."""
+    plain = word.replace(r"\/", "/")
+    decoded_once = [unquote(plain), unquote_plus(plain)]
+    for decoded in [*decoded_once, *map(unquote, decoded_once), *map(unquote_plus, decoded_once)]:
+        if (hidden := _hide(decoded, spellings)) != decoded:
+            return hidden
+    return word
+
+
 def redact(text: str, requested: Iterable[str] = ()) -> str:
     """Hides the task's secrets, variables that are named like one, and the secrets in URLs and headers."""
     # Protobuf refuses lone surrogates, which undecodable file names bring.
@@ -56,12 +103,12 @@ def redact(text: str, requested: Iterable[str] = ()) -> str:
     for _, password in _PASSWORD.findall(text):
         # A library that has cut the URL at such a character quotes a piece of it, as a port or a bucket.
         parts.update(re.split(r"[/?#@:\s]", password))
-    for part in sorted(parts, key=len, reverse=True):
-        if len(part) >= _SHORTEST_SECRET:
-            text = text.replace(part, HIDDEN)
+    found = {spelling for part in parts if len(part) >= _SHORTEST_SECRET for spelling in _spellings(part)}
+    spellings = sorted(found, key=len, reverse=True)
+    text = _hide(text, spellings)
     for pattern in _IN_TEXT:
         text = pattern.sub(rf"\1{HIDDEN}", text)
-    return text
+    return _MAY_BE_URL_ENCODED.sub(lambda word: _hide_in_url(word[0], spellings), text) if spellings else text
 
 
 def one_line(error: BaseException) -> str:

@@ -46,6 +46,8 @@ def message(history: History, settings: Settings) -> str:
     for newest in newest_of_each_series(history.checkpoints)[-_MOST_SERIES:]:
         of_series = "" if newest.series is None else f" in series {newest.series!r}"
         ending.append(f"The newest checkpoint{of_series}, of step {newest.step}, is at {newest.uri}")
+    if history.address:
+        ending.append(f"To go on from all of the job's checkpoints, give fallback= its address: {history.address}")
     if earlier:
         ending += ["Earlier:", *text.clip([f"  {headline(each)}" for each in earlier], _MOST_EARLIER_ROUNDS, head=2)]
     lines = [first, *text.clip(body, _MOST_LINES - len(ending) - 1), *ending]

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from ..core import text
-from ..core.records import Activity, Failure, Kind, Pending, Sample, StackDump
+from ..core.records import Activity, BlockedRanks, Failure, Kind, Pending, Sample, StackDump
 
 REPORT_AFTER = 60.0
 # A probe that has been silent for this long cannot get the GIL, which a rank that waits would have let go.
@@ -48,6 +48,12 @@ def activity(running: Sequence[Sample], returned: dict[int, dict[str, int]], now
     waits = [(_waited(sample, now) or 0.0, sample) for sample in running]
     stuck = {(p.group, p.number): p for waited, sample in waits if waited >= _CERTAIN_AFTER for p in sample.pending}
     uncovered = [(waited, sample.uncovered) for waited, sample in waits if sample.uncovered is not None]
+    blocked = {
+        (p.group, p.number, sample.saves): BlockedRanks(p, sample.saves)
+        for waited, sample in waits
+        if waited >= _CERTAIN_AFTER and sample.is_blocked
+        for p in sample.pending
+    }
     return Activity(
         started=any(map(_has_completed_one, running)),
         quiet_for=min((_quiet_for(sample, now) for sample in running if sample.in_group), default=None),
@@ -56,6 +62,8 @@ def activity(running: Sequence[Sample], returned: dict[int, dict[str, int]], now
         exceeded=next((limit for waited, limit in uncovered if limit and waited > limit + _TIMEOUT_MARGIN), None),
         stuck_in=list(stuck.values()),
         returned=returned,
+        awaited_saves=[sample.awaited_save for sample in running if sample.awaited_save],
+        blocked=list(blocked.values()),
     )
 
 
@@ -70,6 +78,25 @@ def _never_enters(pending: Pending, rank: int, final: Mapping[str, int]) -> bool
     return is_member and final.get(pending.group, pending.number) < pending.number
 
 
+def _lone_save(nodes: Sequence[Activity]) -> Failure | None:
+    """Finds ranks that wait for all to save, while one that has not saved waits for them in a collective."""
+    awaited = [each for node in nodes for each in node.awaited_saves]
+    for blocked in (each for node in nodes for each in node.blocked):
+        waiting = [
+            each
+            for each in awaited
+            if each.number > blocked.saves and _never_enters(blocked.pending, each.rank, each.entered)
+        ]
+        if waiting:
+            summary = (
+                f"{text.ranks(each.rank for each in waiting)} called save_checkpoint for step {waiting[0].step} and "
+                f"waited for the other ranks, which had not called it and were waiting in {blocked.pending.operation}"
+            )
+            hint = "Every rank must call save_checkpoint, with None if it has nothing to add. Look for `if rank == 0:`."
+            return Failure(Kind.LONE_SAVE, summary, hints=[hint])
+    return None
+
+
 def finding(nodes: Sequence[Activity], hang_timeout: float | None) -> Failure | None:
     """Why the round must end, if it must."""
     returned = {rank: final for node in nodes for rank, final in node.returned.items()}
@@ -78,6 +105,8 @@ def finding(nodes: Sequence[Activity], hang_timeout: float | None) -> Failure | 
         missed = [rank for rank, final in returned.items() if _never_enters(pending, rank, final)]
         if missed and not pending.operation.startswith("gloo"):
             return returned_early(missed, pending.operation)
+    if lone_save := _lone_save(nodes):
+        return lone_save
     if limit := next((node.exceeded for node in nodes if node.exceeded), None):
         hint = "If so long a wait is normal here, raise collective_timeout, or the timeout that your framework passes."
         return Failure(Kind.TIMEOUT, f"a collective did not begin within its timeout of {limit:g} s", hints=[hint])

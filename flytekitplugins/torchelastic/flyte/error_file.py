@@ -18,6 +18,7 @@ def error_of(history: History, settings: Settings) -> ElasticError:
     kind = {
         Kind.EXCEPTION: WorkerError,
         Kind.EXIT: WorkerError,
+        Kind.LONE_SAVE: WorkerError,
         Kind.RECOVERABLE: RetryableError,
         Kind.BAD_SETUP: ElasticError,
         Kind.BAD_NODE: RetryableError,

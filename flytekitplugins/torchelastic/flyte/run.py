@@ -22,7 +22,10 @@ from ..agent import preflight
 from ..agent.fork_server import ForkServer
 from ..agent.launcher import ProcessLauncher
 from ..agent.node_copies import LocalCopies
+from ..checkpoint import removal
 from ..checkpoint.copies import CheckpointCopies, memory_folder
+from ..checkpoint.loading import Checkpoint
+from ..checkpoint.objects import pickled
 from ..config import Elastic
 from ..controller.state import State
 from ..core.blobs import Blobs
@@ -282,10 +285,19 @@ def _result(ctx: FlyteContext, file: Path) -> Any:
         file.unlink()
     if result.is_ignored:
         raise IgnoreOutputs("Rank 0 raised IgnoreOutputs.")
+    _check_returned_checkpoints(ctx, result.value)
     if ctx.output_metadata_tracker is not None:
         for output, found in result.metadata:
             ctx.output_metadata_tracker.add(output, found)
     return result.value
+
+
+def _check_returned_checkpoints(ctx: FlyteContext, outputs: Any) -> None:
+    """By now the job has removed all that it ever will."""
+    blobs = Blobs(ctx.file_access)
+    for address in {checkpoint._address for checkpoint in pickled.instances(outputs, Checkpoint)}:
+        if removal.was_removed(blobs, address):
+            raise ElasticError(f"The task has returned a checkpoint that is gone. {removal.message(address)}")
 
 
 def _users_exception(cause: Failure, folders: list[Path]) -> BaseException | None:

@@ -46,6 +46,7 @@ def make_settings(
         "PET_NNODES", os.environ.get("PET_NNODES", config.nnodes) if is_job else config.nnodes
     )
     timeouts = config.rdzv_configs | values.rendezvous_text("PET_RDZV_CONF", environment.get("PET_RDZV_CONF", ""))
+    node_counts = values.node_counts("node_counts", config.node_counts, low, high) if config.node_counts else ()
     return Settings(
         min_nodes=low,
         max_nodes=high if is_job else low,
@@ -54,7 +55,8 @@ def make_settings(
         max_preemptions=config.max_preemptions,
         keep_checkpoints=config.keep_checkpoints,
         upload_interval=cast("float | None", config.upload_interval),
-        node_counts=values.node_counts("node_counts", config.node_counts, low, high) if config.node_counts else (),
+        node_counts=node_counts,
+        can_resize=len(set(node_counts or (low, high))) > 1,
         grace=Settings.grace if grace is None else grace,
         shares_store=environment.get("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") != "1",
         in_pod=in_pod(ctx),

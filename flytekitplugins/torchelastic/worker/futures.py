@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..checkpoint.reading import RankStorage
 from ..core.protocol import Awaited, NoMoreSaves, SaveOutcome, Settled
 from ..core.records import number_in_round
 from ..errors import RetryableError
+from . import fatal
 from .channel import LOST_AGENT, Channel
 
 
@@ -23,6 +25,10 @@ class Save(Future):
         self.step = step
         self.series = series
         self._channel = channel
+        self.last_good = ""
+        """Names the checkpoint before it."""
+        self.holds_main_thread = False
+        """Whether the main thread waits for it, with no time limit."""
         self.is_seen = False
         self.has_callbacks = False
         self.error: Exception | None = None
@@ -42,9 +48,22 @@ class Save(Future):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         self.hasten()
-        error = super().exception(timeout)
+        with self.awaited() if timeout is None else contextlib.nullcontext():
+            error = super().exception(timeout)
         self.is_seen = True
         return error
+
+    @contextlib.contextmanager
+    def awaited(self) -> Iterator[None]:
+        """Lets the watch for hangs know that the rank makes no collective meanwhile."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        self.holds_main_thread = True
+        try:
+            yield
+        finally:
+            self.holds_main_thread = False
 
     def hasten(self) -> None:
         """Starts the upload, whatever the interval."""
@@ -75,6 +94,12 @@ class Save(Future):
     def fail(self, problem: str, is_misuse: bool) -> None:
         kind = ValueError if is_misuse else RetryableError
         self.end(kind(f"Step {self.step} has no checkpoint: {problem}."))
+
+    def fail_round(self, problem: str) -> None:
+        """Training on would be in vain, and a restart goes back to the last good checkpoint."""
+        error = FloatingPointError(f"Step {self.step} has no checkpoint: {problem}. {self.last_good}")
+        fatal.note(error)
+        self.end(error)
 
 
 class Follower:
@@ -116,6 +141,8 @@ class Follower:
             for save in self._take(lambda each: self._is_about(outcome, each)):
                 if outcome.checkpoint:
                     save.end(Checkpoint(outcome.checkpoint, self._storage))
+                elif outcome.has_nan:
+                    save.fail_round(outcome.error)
                 else:
                     save.fail(outcome.error, outcome.is_misuse)
         for save in self._pending:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ..checkpoint import removal
 from ..checkpoint.pages import PageReader
 from ..core.protocol import Damaged, InUse, Peers, Resumed, Settled
 from ..core.records import Resume, StoredCheckpoint
@@ -24,6 +25,9 @@ class KnownCheckpoints:
         settled = self.settled
         yield from (each.checkpoint for each in reversed(settled.held))
         yield from self._pages.newest_first(settled.catalog)
+
+    def newest_of(self, series: str | None) -> StoredCheckpoint | None:
+        return next((each for each in self.newest_first() if each.series == series), None)
 
     def keep(self, checkpoint: StoredCheckpoint) -> None:
         """A held one is stored before its memory is used again."""
@@ -60,7 +64,7 @@ class KnownCheckpoints:
     def await_stored(self, checkpoint: StoredCheckpoint) -> StoredCheckpoint:
         self._await_upload(checkpoint)
         settled = self.settled
-        problem = "its upload has failed, or newer ones have replaced it"
+        problem = f"its upload has failed, or newer ones have replaced it. {removal.ADVICE}"
         if held := settled.find(checkpoint.save):
             problem = held.error
         for stored in self._pages.newest_first(settled.catalog):

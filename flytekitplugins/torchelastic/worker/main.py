@@ -27,6 +27,7 @@ from ..diagnosis import exceptions
 from ..errors import ConfigWarning
 from . import ending, reporting, saving, serialization, stopping, store, variables
 from .channel import Channel
+from .checkpoints import random_states
 from .probe import Probe
 from .protocol import Assignment, Outcome, Returned, Sampled
 from .setup import DECKS_FILE, RESULT_FILE, Result, Setup, exception_file
@@ -56,7 +57,8 @@ def main(
     saver = saving.enter(assignment, channel, blobs, setup.context.checkpoint_prefix, setup.copies, calls)
     reporter = reporting.enter(assignment.rank, channel, saver)
     setup.context.on_publish(lambda: _leave_decks(assignment, setup))
-    probe = Probe(lambda sample: channel.send(Sampled(sample)), assignment.rank == 0 and assignment.is_first_round)
+    speaks = assignment.rank == 0 and assignment.is_first_round
+    probe = Probe(lambda sample: channel.send(Sampled(sample)), speaks, saver.activity)
     try:
         _hook_into_torch(setup)
         probe.start()
@@ -142,6 +144,7 @@ def _prepare_libraries(setup: Setup, rank: int, forked_from_task: bool) -> None:
             sys.modules["numpy.random"].seed()
     if lightning := sys.modules.get("lightning_utilities.core.rank_zero"):
         lightning.rank_zero_only.rank = rank
+    random_states.note_start()
 
 
 def _hook_into_torch(setup: Setup) -> None:

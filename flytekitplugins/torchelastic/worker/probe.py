@@ -14,7 +14,7 @@ from typing import Any
 
 from ..core import _cpython, _torch
 from ..core.log import log
-from ..core.records import Pending, Sample
+from ..core.records import AwaitedSave, Pending, Sample
 from ..diagnosis import stacks
 from ..diagnosis.hang import JOINS
 
@@ -25,7 +25,15 @@ _LOOK_UP_AFTER = 1.5
 
 
 class Probe:
-    def __init__(self, publish: Callable[[Sample], None], speaks: bool) -> None:
+    def __init__(
+        self,
+        publish: Callable[[Sample], None],
+        speaks: bool,
+        saves: Callable[[], tuple[int, AwaitedSave | None]] = lambda: (0, None),
+    ) -> None:
+        self._saves = saves
+        self._place: tuple[int, int] | None = None
+        """The frame and instruction in which the main thread was last seen."""
         self._publish = publish
         self._speaks = speaks
         self._last = Sample(changed_at=time.monotonic())
@@ -122,7 +130,21 @@ class Probe:
             self._call = None
         if is_waiting:
             sample.waiting_since = now if has_changed else last.waiting_since or now
+        self._describe_saves(sample, stack)
         return sample
+
+    def _describe_saves(self, sample: Sample, stack: list[FrameType]) -> None:
+        # Counted first, so that a rank which is found waiting has entered no more.
+        entered = _torch.collectives_entered(unmixed=True)
+        sample.saves, awaited = self._saves()
+        if awaited and entered == _torch.collectives_entered(unmixed=True):
+            sample.awaited_save = dataclasses.replace(awaited, entered=entered)
+        place = (id(stack[0]), stack[0].f_lasti) if stack else None
+        if sample.pending and place and place == self._place:
+            # A GPU's collective holds the thread at its next copy, wherever that is. gloo's may be asynchronous.
+            is_on_gpu = not any(each.operation.startswith("gloo") for each in sample.pending)
+            sample.is_blocked = is_on_gpu or _torch.may_wait_for_collective(stack[0])
+        self._place = place
 
     def _describe_call(self, sample: Sample, stack: list[FrameType], entered: dict[str, int]) -> None:
         frame = stack[0]

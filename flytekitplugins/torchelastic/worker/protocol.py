@@ -1,7 +1,7 @@
 """What a worker and its agent tell each other, beside the messages of core/protocol.py that the agent passes on.
 
 Those are `Settled`, `Peers`, `NoMoreSaves`, `StopAt` and `FlytekitIndex` to the worker, and `Counted`, `Reported`,
-`Noticed`, `Damaged`, `Awaited`, `InUse`, `Resumed` and `IndexWanted` from it.
+`Noticed`, `Damaged`, `Awaited`, `InUse`, `Resumed`, `TookFallback` and `IndexWanted` from it.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..checkpoint.save.nan import ParameterSpan
 from ..core.protocol import Message
 from ..core.records import Failure, RankSave, Sample
 
@@ -31,6 +32,7 @@ class Assignment(Message):
     folder: Path
     """The node's ranks share it for the round."""
     stores_every_save: bool = True
+    can_resize: bool = False
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,7 @@ class SavesBegun(Message):
 class SaveCopied(Message):
     number: int
     save: RankSave
+    parameters: list[ParameterSpan] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ from .saving import whole_number
 # Enough to make NumPy's overhead small, and few enough for the processor's cache.
 _SAMPLES_AT_ONCE = 2**14
 _EPOCHS_AT_ONCE = 64
+# Python's own error for a missing argument would not say what to give, and 0 is wrong after a restart.
+_REQUIRED: Any = object()
 
 
 class ElasticSampler:
@@ -25,7 +27,7 @@ class ElasticSampler:
     Args:
         dataset: Any map-style dataset. Only its length is used.
         global_batch_size: The samples of one step, over all ranks. The ranks' parts differ by at most one.
-        start: The number of steps that are done, such as `checkpoint.step`.
+        start: Required. The number of steps that are done: `steps.start`, or a checkpoint's `step`.
         shuffle: Whether each epoch has an order of its own.
         seed: Must be the same on all ranks and in all rounds.
         num_replicas: How many ranks share a batch. By default all, but give a data-parallel subgroup's size.
@@ -40,12 +42,17 @@ class ElasticSampler:
         dataset: Sized,
         global_batch_size: int,
         *,
-        start: int = 0,
+        start: int = _REQUIRED,
         shuffle: bool = True,
         seed: int = 0,
         num_replicas: int | None = None,
         rank: int | None = None,
     ) -> None:
+        if start is _REQUIRED:
+            raise TypeError(
+                "ElasticSampler: start is missing, so each round would begin with the first batch. Give the number of "
+                "steps that are done. For example: start=steps.start, or start=checkpoint.step if checkpoint else 0"
+            )
         self._length = _length_of(dataset)
         self._global_size = _whole_number("global_batch_size", global_batch_size, 512, least=1)
         self._start = _whole_number("start", start, 100, least=0)
@@ -101,10 +108,7 @@ def _length_of(dataset: Any) -> int:
 
 
 def _whole_number(field: str, value: Any, example: int, least: int | None = None) -> int:
-    number = whole_number("ElasticSampler", value, field, example)
-    if least is not None and number < least:
-        raise ValueError(f"ElasticSampler: {field}={value!r} is below {least}. For example: {field}={example}")
-    return number
+    return whole_number("ElasticSampler", value, field, example, least)
 
 
 def _place(num_replicas: int | None, rank: int | None) -> tuple[int, int]:

@@ -14,22 +14,35 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
-from ..checkpoint import lookup
+from ..checkpoint import lookup, reading
 from ..checkpoint.copies import CheckpointCopies
 from ..checkpoint.loading import Checkpoint
+from ..checkpoint.manifest import Manifest
 from ..checkpoint.pages import PageReader
 from ..checkpoint.reading import RankStorage
-from ..checkpoint.writing import Writer
+from ..checkpoint.save import shards
+from ..checkpoint.writing import Writer, WrittenState
 from ..core import text
 from ..core.blobs import Blobs
 from ..core.log import log, say_once
-from ..core.protocol import NoMoreSaves, Noticed, Settled
-from ..core.records import HeldCheckpoint, RankSave, checkpoint_label, save_id
+from ..core.protocol import NoMoreSaves, Noticed, Settled, TookFallback
+from ..core.records import (
+    AwaitedSave,
+    Fallback,
+    Habits,
+    HeldCheckpoint,
+    RankSave,
+    StoredCheckpoint,
+    checkpoint_label,
+    save_id,
+)
+from . import fatal, signals
 from .channel import Channel
+from .checkpoints.stop_saves import Moment, StopSaves
+from .checkpoints.sweeps import SeriesOptimizers
 from .futures import Follower, Save
 from .known_checkpoints import KnownCheckpoints
 from .protocol import Assignment, AwaitsSave, SaveBegun, SaveCopied, SavesBegun
-from .stop_saves import Moment, StopSaves
 from .stopping import Calls
 
 _REMINDER = 30.0
@@ -71,12 +84,19 @@ class Saver:
         self._assignment = assignment
         self._channel = channel
         self._calls = calls
-        self._stop_saves = StopSaves()
+        self._stop_saves = StopSaves(assignment.ranks)
+        self._optimizers = SeriesOptimizers()
+        self._from_fallbacks: dict[str | None, StoredCheckpoint] = {}
+        self._steps_read: dict[str | None, int | None] = {}
+        """For each series, as of the round's first save."""
+        self._series_with_steps: set[str | None] = set()
         self._writer = Writer(self.storage, assignment.local_rank, assignment.local_ranks)
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._is_saving = False
+        self._begun: Save | None = None
         self._last: Save | None = None
+        """The last one that has its copy."""
         self._saves: list[Save] = []
         """Those that have no result yet, or whose callbacks may still run."""
         self._last_of_series: dict[str | None, Save] = {}
@@ -92,6 +112,7 @@ class Saver:
         """The newest first. With this rank's own last save, so that all ranks get the same answer."""
         if os.getpid() == self._pid:
             self._await_last(caller)
+            fatal.raise_if_any()
         return (Checkpoint(stored, self.storage) for stored in self.known.newest_first())
 
     def find(self, step: int | None, tag: str | None, series: str | None) -> Checkpoint | None:
@@ -102,6 +123,8 @@ class Saver:
             found = lookup.newest(self.checkpoints(), step, tag, series)
         if found:
             self.known.keep(found._stored)
+        if found and step is None and tag is None:
+            found._before_load = functools.partial(self._optimizers.check_resume, series)
         return found
 
     def save(self, state: Any, step: int, tag: str | None, series: str | None) -> Future:
@@ -114,6 +137,7 @@ class Saver:
             self._is_saving = True
             try:
                 self._await_last(f"The save of step {step}")
+                fatal.raise_if_any()
                 self._raise_unseen(self._last, ValueError)
                 self._await_room(step, tag, series)
                 return self._refused_after_stop(step, tag, series) or self._save(state, step, tag, series)
@@ -124,29 +148,58 @@ class Saver:
     def note_start(self, series: str | None, step: int) -> None:
         self._stop_saves.note_start(series, Moment(step, self._calls.count))
 
+    def vouch_for(self, step: int) -> None:
+        """For a caller that owns the loop, and is about to save a step that it knows to be done."""
+        self._stop_saves.vouch_for(Moment(step, self._calls.count))
+
+    def note_fallback(self, fallback: Fallback, found: StoredCheckpoint) -> None:
+        self._from_fallbacks[fallback.series] = found
+        self._channel.send(TookFallback(fallback))
+
+    def claim_for_steps(self, series: str | None) -> None:
+        if series in self._series_with_steps:
+            raise ValueError(
+                f"Steps: series={series!r} already has a Steps, so this one would go on from that one's checkpoint. "
+                "Give each training in a task its own series=. For example: Steps(..., series=f'fold-{fold}')"
+            )
+        self._series_with_steps.add(series)
+
+    def activity(self) -> tuple[int, AwaitedSave | None]:
+        """Returns the number of saves that have begun, and the one that the main thread needs all ranks to make."""
+        save = self._begun
+        if save and save.holds_main_thread and not save.held.done():
+            return save.number, AwaitedSave(self._assignment.rank, save.number, save.step)
+        return save.number if save else 0, None
+
+    @property
+    def _is_stopping(self) -> bool:
+        return self._calls.has_stopped or bool(signals.noted)
+
     def _refused_after_stop(self, step: int, tag: str | None, series: str | None) -> Future | None:
-        moment = Moment(step, self._calls.count)
-        stopped_at = self._calls.stopped_at
-        if stopped_at is not None:
-            known = self._last_of_series.keys() | {each.series for each in self.known.newest_first()}
-            label = checkpoint_label(step, tag, series)
-            if reason := self._stop_saves.refusal(series, moment, known):
-                error = ValueError(f"The save of {label} is refused: {reason}")
-                self.warn(f"refused {self._assignment.round_id} {series!r}", str(error))
-                refused: Future = Future()
-                refused.set_exception(error)
-                return refused
-            if doubt := self._stop_saves.doubt(series, moment, stopped_at, known):
-                self.warn(f"after a stop {label}", doubt)
-        self._stop_saves.note_save(series, moment, may_be_stop_save=stopped_at is not None and tag is None)
-        return None
+        if not self._is_stopping:
+            return None
+        newest = self._from_fallbacks | {each.series: each for each in reversed(list(self.known.newest_first()))}
+        reason = self._stop_saves.refusal(series, Moment(step, self._calls.count), self._calls.stopped_at, newest)
+        if reason is None:
+            return None
+        error = ValueError(f"The save of {checkpoint_label(step, tag, series)} is refused: {reason}")
+        self.warn(f"refused {self._assignment.round_id} {series!r}", str(error))
+        refused: Future = Future()
+        refused.set_exception(error)
+        return refused
 
     def _save(self, state: Any, step: int, tag: str | None, series: str | None) -> Save:
-        save = Save(self._last.number + 1 if self._last else 1, step, series, self._channel)
-        manifest = ""
+        previous = self.known.newest_of(series) or self._from_fallbacks.get(series)
+        note = self._stop_saves.note_stop_save if self._is_stopping else self._stop_saves.note_save
+        habits = note(series, Moment(step, self._calls.count), previous)
+        save = self._begun = Save(self._last.number + 1 if self._last else 1, step, series, self._channel)
+        if previous:
+            address = f", at {previous.uri}" if previous.uri else "."
+            save.last_good = f"The last good checkpoint is that of {previous.label}{address}"
+        written = WrittenState("", Manifest(), [])
         problem = ""
         try:
-            manifest = self._copy(state, save)
+            written = self._copy(state, save) or written
         except BaseException as error:
             problem = text.clip([text.redact(repr(error))], 1)[0]
             # Like a failed upload, a full disk may pass, and is no reason to stop training.
@@ -157,23 +210,38 @@ class Saver:
             self._last = save
             self._follower.follow(save)
             self._saves = [each for each in self._saves if not each.ended.done()] + [save]
-            step_read = None if series in self._last_of_series else self.storage.steps_read.get(series)
             self._last_of_series[series] = save
-            has_loaded = series in self.storage.loaded
-            own = RankSave(self._assignment.rank, step, tag, manifest, problem, series, step_read, has_loaded)
-            self._channel.send(SaveCopied(save.number, own))
+            self._announce(save, tag, habits, written, problem)
         return save
 
-    def _copy(self, state: Any, save: Save) -> str:
-        """Returns the name of the manifest."""
+    def _announce(self, save: Save, tag: str | None, habits: Habits, written: WrittenState, problem: str) -> None:
+        series = save.series
+        own = RankSave(
+            self._assignment.rank,
+            save.step,
+            tag,
+            written.name,
+            problem,
+            series,
+            step_read=self._steps_read.setdefault(series, self.storage.steps_read.get(series)),
+            has_loaded=series in self.storage.loaded,
+            habits=habits,
+            digests=shards.digests_to_compare(written.manifest) if self._assignment.can_resize else {},
+        )
+        self._channel.send(SaveCopied(save.number, own, written.parameters))
+
+    def _copy(self, state: Any, save: Save) -> WrittenState | None:
         checkpoint = save_id(self._assignment.round_id, save.number)
         self._channel.send(SaveBegun(save.number, is_folder=not isinstance(state, Mapping | None)))
         if state is None:
-            return ""
+            return None
         if isinstance(state, Mapping):
-            return self._writer.write_state(checkpoint, state)
-        self._await_neighbours(save)
-        return self._writer.write_folder(checkpoint, state)
+            written = self._writer.write_state(checkpoint, state)
+            self._optimizers.note(save.series, state)
+            return written
+        with save.awaited():
+            self._await_neighbours(save)
+        return WrittenState(self._writer.write_folder(checkpoint, state), Manifest(), [])
 
     def _await_neighbours(self, save: Save) -> None:
         """Until a rank has called, it may be writing into the same folder."""
@@ -194,7 +262,9 @@ class Saver:
         return closed if closed and closed.count < save.number else None
 
     def _await_last(self, who: str) -> None:
-        if last := self._last:
+        if not (last := self._last):
+            return
+        with last.awaited():
             if self.stores_every_save:
                 self._await_stored(who, last)
             else:
@@ -243,6 +313,7 @@ class Saver:
         if self._calls.has_stopped:
             return
         self._await_at_end([each for each in self._saves if not each.done()])
+        fatal.raise_if_any()
         for save in self._last_of_series.values():
             self._raise_unseen(save, Exception)
         self._await_inherited()
@@ -284,13 +355,20 @@ def enter(
 ) -> Saver:
     global current
     current = Saver(assignment, channel, blobs, prefix, copies, calls)
+    reading.of_this_rank = current.storage
     return current
 
 
-def whole_number(function: str, value: Any, field: str = "step", example: int = 100) -> int:
-    with contextlib.suppress(TypeError):
-        return int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
-    raise TypeError(f"{function}: {field}={value!r} is not a whole number. For example: {field}={example}")
+def whole_number(function: str, value: Any, field: str = "step", example: int = 100, least: int | None = None) -> int:
+    try:
+        number = int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
+    except TypeError:
+        raise TypeError(
+            f"{function}: {field}={value!r} is not a whole number. For example: {field}={example}"
+        ) from None
+    if least is not None and number < least:
+        raise ValueError(f"{function}: {field}={value!r} is below {least}. For example: {field}={example}")
+    return number
 
 
 def check_series(function: str, series: Any) -> None:

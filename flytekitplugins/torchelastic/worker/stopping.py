@@ -9,6 +9,7 @@ import threading
 from ..core.log import say_once
 from ..core.protocol import Counted, StopAt
 from ..errors import RetryableError
+from . import fatal
 from .channel import Channel
 from .protocol import CallsShouldStop, CountCalls, Stopped
 from .signals import StopSignals
@@ -23,6 +24,7 @@ class Calls:
         self._stop_at = math.inf
 
     def make(self) -> bool:
+        fatal.raise_if_any()
         with self._lock:
             self._count += 1
             if self._count == 1:

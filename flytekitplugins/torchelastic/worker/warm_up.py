@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from pathlib import Path
 
 from flytekit.core.docstring import Docstring
@@ -18,6 +19,8 @@ _CHECKPOINT = StoredCheckpoint(id="", step=0, tag=None, uri="", size=0, ranks=1,
 
 
 def warm_up() -> None:
+    # Each worker notes the state of its global generator.
+    importlib.import_module("numpy.random")
     _compile_records()
     _compile_checkpoint_records()
     # Defining a task parses its docstring, and `re` keeps the large expressions that this compiles.

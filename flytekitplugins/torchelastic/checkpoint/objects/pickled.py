@@ -1,0 +1,115 @@
+"""Objects that are pickled whole: what is inside one, and whether it holds a model that a load could not reach."""
+
+from __future__ import annotations
+
+import copyreg
+import pickle
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from .. import state as states
+from ..tensors import is_dtensor
+
+_T = TypeVar("_T")
+_NOTHING = (int, ())
+_PICKLING_METHODS = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
+
+
+class _Found(Exception):
+    pass
+
+
+class _Search(pickle.Pickler):
+    """Goes through all that pickling would, at its speed, and writes nothing."""
+
+    def __init__(self, matches: Callable[[Any], bool]) -> None:
+        super().__init__(types.SimpleNamespace(write=lambda _: None), protocol=5)
+        self._matches = matches
+
+    def reducer_override(self, value: Any) -> Any:
+        import torch
+
+        if value is int:
+            return NotImplemented
+        if isinstance(value, type | types.FunctionType):
+            return _NOTHING
+        if self._matches(value):
+            raise _Found
+        if torch.is_tensor(value) or type(value) in copyreg.dispatch_table:
+            return _NOTHING
+        try:
+            reduced = value.__reduce_ex__(5)
+        except Exception:
+            # The search goes on past a lock or an open file.
+            return _NOTHING
+        return _NOTHING if isinstance(reduced, str) else reduced
+
+
+def _holds(value: Any, matches: Callable[[Any], bool]) -> bool:
+    if states.is_scalar(value):
+        return False
+    try:
+        _Search(matches).dump(value)
+    except _Found:
+        return True
+    return False
+
+
+def instances(value: Any, kind: type[_T]) -> list[_T]:
+    """Returns those that are inside a value, at any depth."""
+    found: list[_T] = []
+
+    def collect(each: Any) -> bool:
+        found.extend([each] if isinstance(each, kind) else [])
+        return False
+
+    _holds(value, collect)
+    return found
+
+
+def _is_part_of_training(value: Any) -> bool:
+    """A module with no parameters or buffers, such as a loss or a transform, loses nothing by being pickled."""
+    import torch
+
+    if isinstance(value, torch.nn.Module):
+        return next(value.buffers(), None) is not None or next(value.parameters(), None) is not None
+    is_shard = torch.is_tensor(value) and is_dtensor(value)
+    return is_shard or isinstance(value, torch.optim.Optimizer | torch.nn.Parameter)
+
+
+def check_holds_no_model(value: Any, keys: states.Keys) -> None:
+    """A load would give a copy, while the program goes on with its own fresh model."""
+    if not _holds(value, _is_part_of_training):
+        return
+    holder = f"{states.flat_name(keys)} is of type {type(value).__name__}"
+    place = states.flat_name((*keys, *_path_to_model(value, set())))
+    raise ValueError(
+        f"The state's {holder}, which has no state_dict and load_state_dict, so a resume could not fill the model, "
+        f"optimizer or parameter in {place}. Give the class those two methods, or make it a dataclass, or put what it "
+        'holds into the state in its place. For example: {"model": model, "optimizer": optimizer}'
+    )
+
+
+def _path_to_model(value: Any, seen: set[int]) -> states.Keys:
+    seen.add(id(value))
+    if _is_part_of_training(value):
+        return ()
+    inside = states.children(value) or states.attributes(value)
+    holders = {key: each for key, each in inside.items() if id(each) not in seen and _holds(each, _is_part_of_training)}
+    # An attribute may also lead back to its owner, and so to the model.
+    for key in sorted(holders, key=lambda key: not _is_part_of_training(holders[key])):
+        return (key, *_path_to_model(holders[key], seen))
+    return ()
+
+
+def has_tensors_in_attributes(value: Any) -> bool:
+    """Whether it is an object like a hand-written average of weights, whose attributes are all that is saved."""
+    import numpy
+    import torch
+
+    kind = type(value)
+    has_own_pickling = any(getattr(kind, name, None) is not getattr(object, name, None) for name in _PICKLING_METHODS)
+    if not states.is_struct(value) and (has_own_pickling or states.is_collection(value)):
+        return False
+    return _holds(states.attributes(value), lambda each: isinstance(each, torch.Tensor | numpy.ndarray))

@@ -1,0 +1,58 @@
+"""Checks a state before the first step, so that what a save or a resume would refuse is refused at once."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+from . import optimizers
+from . import state as states
+from .filling import ON_META
+from .flattening import Flattened
+
+# By keys that only such a state has.
+_STATE_DICTS = {
+    "a scheduler": {"last_epoch", "_last_lr"},
+    "a gradient scaler": {"scale", "growth_factor", "growth_interval"},
+}
+
+
+def check(state: Mapping[Any, Any]) -> None:
+    """Raises `ValueError`. It copies no tensor."""
+    import torch
+
+    for keys, value in states.descendants(state):
+        if owner := _owner_of(value):
+            raise ValueError(
+                f"The state's {states.flat_name(keys)} is the state_dict() of {owner}. That is a copy, so saves would "
+                'hold old values, and a resume would fill nothing. Give the object itself. For example: {"optimizer": '
+                'optimizer, "scheduler": scheduler}'
+            )
+    for keys, value in states.objects(state):
+        if isinstance(value, torch.nn.Module) and any(each.is_meta for each in value.parameters()):
+            raise ValueError(f"The state's {states.flat_name(keys)} {ON_META}.")
+    for key, value in state.items():
+        if all(_has_state_yet(each) for _, each in states.objects(value)):
+            # For one rank, no tensor is hashed.
+            Flattened({key: value}, ranks=1)
+    states.top_level_names(state)
+
+
+def _owner_of(value: Any) -> str | None:
+    if not isinstance(value, Mapping):
+        return None
+    if optimizers.is_standard(value):
+        return "an optimizer"
+    return next((owner for owner, keys in _STATE_DICTS.items() if keys <= value.keys()), None)
+
+
+def _has_state_yet(value: Any) -> bool:
+    """An object that has not begun may have none to give, and asking a loader would start its workers."""
+    import torch
+
+    if isinstance(value, torch.nn.Module | torch.optim.Optimizer | torch.Generator):
+        return True
+    with contextlib.suppress(Exception):
+        return not isinstance(value, torch.utils.data.DataLoader) and value.state_dict() is not None
+    return False

@@ -1,0 +1,209 @@
+"""`Steps`: a training loop's steps, with the loading, the saving, the stop and the random states taken care of."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, MutableMapping
+from typing import Any, Generic, TypeVar
+
+from .checkpoint import preview
+from .checkpoint.loading import Checkpoint, StepsValues
+from .checkpoint.state import STEPS_KEY
+from .core.log import say_once
+from .core.text import redact
+from .flyte import checkpoints
+from .worker import fatal, saving
+from .worker.checkpoints import random_states
+from .worker.reporting import report
+from .worker.stopping import should_stop
+
+_Batch = TypeVar("_Batch")
+_END: Any = object()
+
+
+class Steps:
+    """The steps from the newest checkpoint to `total`. Every rank makes one, and loops over it once.
+
+        steps = Steps({"model": model, "optimizer": optimizer}, total=1000, save_every=100)
+        loader = DataLoader(data, batch_sampler=ElasticSampler(data, 512, start=steps.start))
+        for step, batch in steps.over(loader):
+            train_step(batch)
+
+    Making it loads the checkpoint into the state. A step is done once the next is asked for. It is then reported, and
+    saved if it is due, is the last, or the round must stop. After a stop it raises `SystemExit`.
+
+    Args:
+        state: All that a step changes: models, optimizers, other objects with a `state_dict`, tensors, plain values.
+        total: The number of the last step.
+        save_every: Each step whose number is a multiple of it is saved.
+        series: A line of checkpoints. Each training in a task needs its own.
+        fallback: An earlier job's checkpoint or address, to go on from until this job has a checkpoint of its own.
+
+    Attributes:
+        start: The number of steps that were done before this round.
+        state: The dict that was given. Read plain values from it, and write them into it.
+    """
+
+    def __init__(
+        self,
+        state: MutableMapping[Any, Any],
+        total: int,
+        *,
+        save_every: int,
+        series: str | None = None,
+        fallback: Checkpoint | str | os.PathLike | None = None,
+    ) -> None:
+        if not isinstance(state, MutableMapping):
+            raise TypeError(
+                f"Steps: state is of type {type(state).__name__}, not a dict. "
+                'For example: Steps({"model": model, "optimizer": optimizer}, 1000, save_every=100)'
+            )
+        saving.check_series("Steps", series)
+        self._total = saving.whole_number("Steps", total, "total", 1000, least=0)
+        self._save_every = saving.whole_number("Steps", save_every, "save_every", 100, least=1)
+        self._series = series
+        self._saver = saving.current
+        self.state = state
+        self._first_keys = set(state)
+        if self._saver:
+            preview.check(state)
+            self._saver.claim_for_steps(series)
+        else:
+            say_once("Steps is used outside an elastic task, so it only counts, and stores nothing.")
+        own = checkpoints.own_newest(None, None, series)
+        checkpoint = own or checkpoints.at_fallback(fallback, None, None, series, "Steps")
+        self._loaded = self._load(checkpoint) if checkpoint else StepsValues()
+        self.start = checkpoint._stored.step if checkpoint else 0
+        if self._saver:
+            self._saver.note_start(series, self.start)
+        self._step = self.start
+        self._saved_step = self.start if own else None
+        # A relaunch that asks for more steps goes on with a training that had finished early.
+        self._is_finished = self._total <= self._loaded.values.get("finished_of", -1)
+        self._random: random_states.RandomStates | None = None
+        self._has_begun = False
+        self._was_left = False
+
+    def _load(self, checkpoint: Checkpoint) -> StepsValues:
+        if checkpoint._stored.step > self._total:
+            raise ValueError(
+                f"Steps: total={self._total}, but the checkpoint is of step {checkpoint._stored.step}. A fallback is "
+                "for going on with a training, so raise total. To begin a new one from its weights, leave fallback= "
+                f"out, and first call: get_checkpoint(fallback={redact(checkpoint._known_uri)!r}, "
+                f"step={checkpoint._stored.step}{'' if self._series is None else f', series={self._series!r}'})"
+                '.load({"model": model})'
+            )
+        loaded = checkpoint._load(self.state, reads_steps=True)
+        if added := dict.fromkeys(key for key in loaded.values.get("added_keys", ()) if key not in self.state):
+            checkpoint.load(added)
+            self.state.update(added)
+        return loaded
+
+    def __len__(self) -> int:
+        """The number of steps that this round has to make."""
+        return 0 if self._is_finished and self._step == self.start else self._total - self.start
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[int]:
+        self._begin()
+        return self._steps()
+
+    def over(self, batches: Iterable[_Batch]) -> Iterable[tuple[int, _Batch]]:
+        """Gives each step with its batch. A batch is fetched only after the step before it has been saved."""
+        if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
+            raise TypeError(
+                f"Steps.over: batches is of type {type(batches).__name__}, not an iterable. "
+                "For example: steps.over(DataLoader(data, batch_sampler=sampler))"
+            )
+        return _StepsWithBatches(self, batches)
+
+    def finish(self) -> None:
+        """Makes this step the last, as for early stopping. All ranks call it. Later rounds then make no step."""
+        self._is_finished = True
+        if self._was_left:
+            self._save()
+
+    def _begin(self) -> None:
+        if self._has_begun:
+            raise RuntimeError(
+                "Steps is looped over a second time, and its steps would be made twice. Loop over it once, through all "
+                "epochs. For example: for step, batch in steps.over(loader)"
+            )
+        self._has_begun = True
+
+    def _steps(self) -> Iterator[int]:
+        self._random = random_states.RandomStates(self.state)
+        self._random.put_back(self._loaded, self.start)
+        while self._step < self._total and not self._is_finished:
+            self._step += 1
+            try:
+                yield self._step
+            except GeneratorExit:
+                self._note_break()
+                raise
+            self._end_step()
+        if self._saved_step is None:
+            # With no step to make, the job still gets a checkpoint of its own.
+            self._save()
+
+    def _end_step(self) -> None:
+        if not self._saver:
+            return
+        step = self._step
+        report(step)
+        is_stopping = should_stop()
+        if is_stopping or step % self._save_every == 0 or step == self._total or self._is_finished:
+            self._save()
+        if is_stopping:
+            raise SystemExit
+
+    def _note_break(self) -> None:
+        """`finish()` may come before the `break` or after it."""
+        self._was_left = True
+        if self._is_finished and self._saver:
+            # Python ignores what a generator raises while it is closed.
+            try:
+                self._save()
+            except Exception as error:
+                fatal.note(error)
+
+    def _save(self) -> None:
+        if not self._saver or self._saved_step == self._step:
+            return
+        assert self._random
+        values = {
+            random_states.KEY: self._random.to_save(),
+            "finished_of": self._total if self._is_finished else -1,
+            "added_keys": tuple(key for key in self.state if key not in self._first_keys),
+        }
+        self._saved_step = self._step
+        self._saver.vouch_for(self._step)
+        self._saver.save({**self.state, STEPS_KEY: values}, self._step, None, self._series)
+
+
+class _StepsWithBatches(Generic[_Batch]):
+    """It is no generator itself, so a `break` closes the loop even while a progress bar holds on to this."""
+
+    def __init__(self, steps: Steps, batches: Iterable[_Batch]) -> None:
+        self._steps = steps
+        self._batches = batches
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def __iter__(self) -> Iterator[tuple[int, _Batch]]:
+        steps = iter(self._steps)
+        # A DataLoader draws a random number as it starts, so that comes before the random states are put back.
+        return _pairs(steps, iter(self._batches if len(self) else ()))
+
+
+def _pairs(steps: Iterator[int], batches: Iterator[_Batch]) -> Iterator[tuple[int, _Batch]]:
+    for step in steps:
+        if (batch := next(batches, _END)) is _END:
+            raise ValueError(
+                f"Steps.over: the batches have ended before step {step}. Give batches for all steps, through all "
+                "epochs. For example: DataLoader(data, batch_sampler=ElasticSampler(data, 512, start=steps.start))"
+            )
+        yield step, batch

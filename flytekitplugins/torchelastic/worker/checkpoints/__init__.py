@@ -1,0 +1,1 @@
+"""What a rank adds to its saves and loads, and checks of them."""

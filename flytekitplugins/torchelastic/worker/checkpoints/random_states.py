@@ -1,0 +1,70 @@
+"""The process's own random generators, which `Steps` saves and puts back."""
+
+from __future__ import annotations
+
+import pickle
+import random
+from collections.abc import Mapping
+from typing import Any
+
+from ...checkpoint import state as states
+from ...checkpoint.loading import StepsValues
+from ...checkpoint.objects import generators
+
+KEY = "random"
+_at_start: dict[str, str] = {}
+"""The digest of each generator before the user's code ran."""
+
+
+def _on_the_host() -> dict[str, Any]:
+    import numpy.random
+    import torch
+
+    return {"torch": torch.default_generator, "python": random, "numpy": numpy.random}
+
+
+def note_start() -> None:
+    _at_start.update({name: generators.digest_of(each) for name, each in _on_the_host().items()})
+
+
+def _of_the_gpu(state: Mapping[Any, Any]) -> dict[str, Any]:
+    """Returns that of the model's GPU, since not every program makes its own the current one."""
+    import torch
+
+    if not torch.cuda.is_initialized():
+        return {}
+    models = (each for _, each in states.objects(state) if isinstance(each, torch.nn.Module))
+    indexes = (each.device.index for model in models for each in model.parameters() if each.is_cuda)
+    return {"gpu": torch.cuda.default_generators[next(indexes, torch.cuda.current_device())]}
+
+
+class RandomStates:
+    """It is made just before a round's first batch."""
+
+    def __init__(self, state: Mapping[Any, Any]) -> None:
+        self._state = state
+        self._fresh = {name: generators.digest_of(each) for name, each in self._generators().items()}
+
+    def _generators(self) -> dict[str, Any]:
+        return _on_the_host() | _of_the_gpu(self._state)
+
+    def to_save(self) -> dict[str, bytes | None]:
+        """One that the program has never seeded or used says nothing, and would make the ranks' files differ."""
+        saved: dict[str, bytes | None] = {}
+        for name, generator in self._generators().items():
+            is_untouched = generators.digest_of(generator) == _at_start.get(name)
+            saved[name] = (
+                None if is_untouched else pickle.dumps((self._fresh.get(name), generators.state_of(generator)))
+            )
+        return saved
+
+    def put_back(self, loaded: StepsValues, step: int) -> None:
+        saved = loaded.values.get(KEY, {})
+        for name, generator in self._generators().items():
+            fresh_then, state = pickle.loads(saved[name]) if saved.get(name) else (None, None)
+            # Even a lone rank's state is not for a new rank that the program seeds differently.
+            is_anothers = state is not None and not loaded.is_same_layout and fresh_then != self._fresh[name]
+            if is_anothers or states.flat_name((states.STEPS_KEY, KEY, name)) in loaded.differing:
+                generators.reseed(generator, step)
+            elif state is not None:
+                generators.set_state(generator, state)

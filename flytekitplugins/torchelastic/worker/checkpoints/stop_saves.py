@@ -1,0 +1,160 @@
+"""Keeps code that runs on after a stop from labelling half a model as a whole one.
+
+It goes by steps and by counts of `should_stop`, which are the same on all ranks, so all decide alike.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...core.records import Habits, StoredCheckpoint, checkpoint_label
+
+_ADVICE = (
+    "Label a save with the number of steps that are done, and after the save at a stop leave the function with "
+    "`raise SystemExit`, not just the loop with `break`. Steps does both for you."
+)
+_ROUNDING = 1e-6
+# One before the loop, and one before the step.
+_MOST_CALLS_AT_ONE_STEP = 2
+Newest = Mapping[str | None, StoredCheckpoint]
+"""The newest checkpoint of each series that has one."""
+
+
+class Moment(NamedTuple):
+    step: int
+    calls: int
+    """The number of calls of `should_stop` so far."""
+
+    def since(self, earlier: Moment) -> Moment:
+        return Moment(self.step - earlier.step, self.calls - earlier.calls)
+
+
+def _is_at_pace(progress: Moment, pace: float, may_lag: bool) -> bool:
+    """A label may lag by one, as when steps count from 0. One that stands still for long is an epoch's, midway."""
+    if not progress.step:
+        return not pace or progress.calls <= _MOST_CALLS_AT_ONE_STEP
+    expected = pace * progress.calls
+    least = -math.inf if may_lag else expected - max(pace, 1)
+    return least - _ROUNDING <= progress.step <= expected + _ROUNDING
+
+
+class StopSaves:
+    def __init__(self, ranks: int) -> None:
+        self._ranks = ranks
+        self._latest: dict[str | None, Moment] = {}
+        """For each series, the round's last save, or else the moment at which its checkpoint was asked for."""
+        self._saved: set[str | None] = set()
+        self._stop_saves: dict[str | None, Moment] = {}
+        self._counted: Moment | None = None
+        """The last save of any series, until another training begins."""
+        self._vouched: Moment | None = None
+        self._step_after_signal: int | None = None
+
+    def note_start(self, series: str | None, moment: Moment) -> None:
+        if series not in self._saved:
+            self._latest[series] = moment
+            self._counted = None
+
+    def vouch_for(self, moment: Moment) -> None:
+        """The caller owns the loop, and knows that this step is done, however often `should_stop` was called."""
+        self._vouched = moment
+
+    def _reference(self, series: str | None, newest: StoredCheckpoint | None) -> Moment:
+        return self._latest.get(series, Moment(newest.step if newest else 0, 0))
+
+    def _pace(self, newest: StoredCheckpoint | None) -> float | None:
+        """At another world size, an epoch has another number of batches."""
+        if newest is None or (newest.ranks != self._ranks and newest.habits.pace != 1):
+            return None
+        return newest.habits.pace
+
+    def refusal(self, series: str | None, moment: Moment, stopped_at: int | None, newest: Newest) -> str | None:
+        """Returns why a save cannot be right, once the rank has had a signal or `should_stop` has turned true.
+
+        `stopped_at` is the call that has turned true, if one has.
+        """
+        if not moment.calls:
+            reason = self._refusal_after_signal(series, moment.step, newest.get(series))
+        elif stopped_at is None:
+            # The call for this step may be yet to come.
+            before, after = (self._unaccounted(series, Moment(moment.step, moment.calls + n), newest) for n in (0, 1))
+            reason = after and before
+        else:
+            reason = self._runs_on(series, moment, stopped_at, newest) or self._unaccounted(series, moment, newest)
+        return reason and f"{reason}. {_ADVICE}"
+
+    def _refusal_after_signal(self, series: str | None, step: int, newest: StoredCheckpoint | None) -> str | None:
+        if self._step_after_signal not in (None, step):
+            return f"the worker was told to stop, and the training stopped at step {self._step_after_signal}"
+        last = self._reference(series, newest).step
+        longest = newest.habits.longest_gap if newest else 0
+        if 0 < longest < step - last:
+            return f"the worker was told to stop, and no earlier save came more than {longest} step(s) after the last"
+        return None
+
+    def _runs_on(self, series: str | None, moment: Moment, stopped_at: int, newest: Newest) -> str | None:
+        if series in self._stop_saves:
+            latest = self._latest[series]
+            if moment.step > latest.step and moment.calls == latest.calls:
+                return f"should_stop() turned true, and the training stopped at step {latest.step}"
+        if series in newest or series in self._saved:
+            return None
+        for other, stop_save in self._stop_saves.items():
+            if moment.calls > stop_save.calls:
+                label = checkpoint_label(stop_save.step, None, other)
+                return f"it begins a series, though the training before it stopped unfinished at {label}"
+        began_after_stop = stopped_at <= self._reference(series, None).calls < moment.calls
+        may_have = bool(newest) and moment.calls > stopped_at and not self._stop_saves and moment != self._vouched
+        if began_after_stop or may_have:
+            return "it begins a series after should_stop() turned true, so the stage before it may be unfinished"
+        return None
+
+    def _unaccounted(self, series: str | None, moment: Moment, newest: Newest) -> str | None:
+        counted = self._counted
+        is_just_saved = (
+            counted and counted.step == moment.step and (self._stop_saves or moment.since(counted).calls <= 1)
+        )
+        if moment == self._vouched or is_just_saved:
+            return None
+        known_paces = {pace for pace in map(self._pace, newest.values()) if pace}
+        for each in {series, *self._latest}:
+            progress = moment.since(self._reference(each, newest.get(each)))
+            own_pace = self._pace(newest.get(each))
+            paces = known_paces or {1} if own_pace is None else {own_pace}
+            is_own = each == series
+            fits = any(_is_at_pace(progress, pace, may_lag=is_own and own_pace is not None) for pace in paces)
+            # Another series that stands still may be a finished stage, whose last step has the same number.
+            if fits and (is_own or progress.step > 0):
+                return None
+        reference = self._reference(series, newest.get(series))
+        return (
+            f"the round is stopping, and the {moment.calls - reference.calls} call(s) of should_stop() since step "
+            f"{reference.step} do not account for that step"
+        )
+
+    def note_save(self, series: str | None, moment: Moment, newest: StoredCheckpoint | None) -> Habits:
+        """Returns the series' habits with this save, which comes before any stop."""
+        habits = newest.habits if newest else Habits()
+        progress = moment.since(self._reference(series, newest))
+        pace = self._pace(newest)
+        if progress.calls and progress.step >= 0:
+            # A step's call may come before its save or after it.
+            rate = 1 if math.isclose(progress.step, progress.calls, abs_tol=1) else progress.step / progress.calls
+            pace = max(rate, pace or 0) if progress.step or progress.calls > 1 else pace
+        self._note(series, moment)
+        return replace(habits, pace=pace, longest_gap=max(habits.longest_gap, progress.step))
+
+    def note_stop_save(self, series: str | None, moment: Moment, newest: StoredCheckpoint | None) -> Habits:
+        """Returns the series' habits as they were, since a save at a stop comes out of turn."""
+        self._note(series, moment)
+        self._stop_saves.setdefault(series, moment)
+        if not moment.calls:
+            self._step_after_signal = moment.step
+        return replace(newest.habits, pace=self._pace(newest)) if newest else Habits()
+
+    def _note(self, series: str | None, moment: Moment) -> None:
+        self._latest[series] = self._counted = moment
+        self._saved.add(series)

@@ -1,0 +1,48 @@
+"""Keeps a second training from resuming the first one's checkpoint, as a sweep with no `series` would."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from ...checkpoint import state as states
+
+
+def _optimizers(state: Mapping[Any, Any]) -> dict[str, Any]:
+    """Returns them by name, also those that a trainer object has as attributes."""
+    import torch
+
+    found = {}
+    for keys, value in states.objects(state):
+        is_holder = not isinstance(value, torch.nn.Module | torch.optim.Optimizer)
+        inside = states.attributes(value) if is_holder else {}
+        for path, each in [(keys, value), *(((*keys, name), each) for name, each in inside.items())]:
+            if isinstance(each, torch.optim.Optimizer):
+                found[states.flat_name(path)] = each
+    return found
+
+
+class SeriesOptimizers:
+    """The optimizers that this round has saved in each series, or has resumed from it.
+
+    Those that it has resumed count too, or the restart after a refusal would let the same sweep through.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[str | None, str], weakref.WeakSet] = {}
+
+    def note(self, series: str | None, state: Mapping[Any, Any]) -> None:
+        for name, optimizer in _optimizers(state).items():
+            self._known.setdefault((series, name), weakref.WeakSet()).add(optimizer)
+
+    def check_resume(self, series: str | None, state: Mapping[Any, Any]) -> None:
+        for name, optimizer in _optimizers(state).items():
+            if (series, name) in self._known and optimizer not in self._known[series, name]:
+                raise ValueError(
+                    f"Checkpoint.load: {name} is not the optimizer that this round has already saved or resumed in "
+                    f"series={series!r}, so a second training would go on from the first one's weights. Give each "
+                    "training its own series=, in get_checkpoint and save_checkpoint. For example: series=f'lr-{lr}'. "
+                    "To load it on purpose, ask get_checkpoint for its step= or tag=."
+                )
+        self.note(series, state)

@@ -1,0 +1,233 @@
+"""`Steps`: in this process where it only counts, and otherwise in real workers."""
+
+import itertools
+import re
+
+import pytest
+import torch
+from flytekit import FlyteDirectory
+
+from flytekitplugins.torchelastic import Steps, WorkerError, get_checkpoint, list_checkpoints
+from flytekitplugins.torchelastic.checkpoint import preview
+from flytekitplugins.torchelastic.core import records
+from flytekitplugins.torchelastic.core.progress import Progress, Series
+from tests.harness.released import Learner, training
+
+IMPORTS = """
+    import random, numpy, pytest
+    from flytekitplugins.torchelastic import ElasticSampler, Steps, list_checkpoints
+    from tests.harness.worker import await_stop_order
+"""
+TRAINING = """
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(4, 1))
+    optimizer = torch.optim.Adam(model.parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 4)
+    parallel = torch.nn.parallel.DistributedDataParallel(model)
+    class Noisy(list):
+        def __getitem__(self, index):
+            return torch.full([4], index + random.random() + numpy.random.rand()) + torch.rand(4)
+    data = Noisy(range(20))
+    torch.manual_seed(rank), random.seed(rank), numpy.random.seed(rank)
+    steps = Steps({"model": model, "optimizer": optimizer, "scheduler": scheduler, "seen": 0}, 22, save_every=5)
+    loader = torch.utils.data.DataLoader(data, batch_sampler=ElasticSampler(data, 8, start=steps.start))
+    for step, rows in steps.over(loader):
+        optimizer.zero_grad()
+        parallel(rows).square().mean().backward()
+        optimizer.step(), scheduler.step()
+        steps.state["seen"] += len(rows)
+        steps.state.setdefault("first", step)
+        if is_struck and (step, attempt) in [(8, 0), (13, 1)]:
+            get_checkpoint(), dist.barrier()
+            if rank:
+                os.kill(os.getpid(), signal.SIGTERM if attempt else signal.SIGKILL)
+            await_stop_order()
+    if is_struck and attempt == 2:
+        assert steps.start == 13
+        get_checkpoint(), dist.barrier()
+        os._exit(1)
+    assert (steps.start, attempt) == ((22, 3) if is_struck else (0, 0))
+    counts = [float(steps.state[key]) for key in ("seen", "first")]
+    return [*model[1].weight[0].tolist(), *counts, torch.rand(()).item()]
+"""
+
+
+def test_a_job_that_is_killed_preempted_and_killed_after_its_loop_ends_bit_for_bit_as_a_calm_one(saving, capfd):
+    work = saving(IMPORTS + TRAINING, "list[float]", "is_struck: bool", nnodes=2, max_restarts=3)
+    calm = work(is_struck=False)
+    log = capfd.readouterr().err
+    assert re.findall(r"Stored the checkpoint of step (\d+)", log) == ["5", "10", "15", "20", "22"]
+    assert "1 round(s); step 22" in log
+    assert work(is_struck=True) == calm and calm[4:6] == [88, 1]
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "steps.finish(); state['updates'] += 1",
+        "state['updates'] += 1; steps.finish(); break",
+        "state['updates'] += 1; break",
+    ],
+)
+def test_finish_saves_the_whole_step_once_and_later_rounds_make_none(saving, ending):
+    body = f"""
+    state = {{"updates": 0}}
+    steps = Steps(state, 100, save_every=5)
+    bar = steps.over(range(100))
+    for step, _ in bar:
+        assert not attempt
+        if step == 7:
+            {ending}
+        else:
+            state["updates"] += 1
+    if {"finish" not in ending}:
+        assert attempt or get_checkpoint(step=7) is None
+        steps.finish()
+    assert [each.step for each in list_checkpoints()] == [5, 7] and attempt
+    return state["updates"]
+    """
+    assert saving(IMPORTS + body, max_restarts=1)() == 7
+
+
+def test_a_save_that_fails_at_a_break_fails_the_round(saving):
+    body = """
+    for step in (steps := Steps({}, 9, save_every=5)):
+        steps.state["broken"] = lambda: 0
+        steps.finish()
+        break
+    """
+    with pytest.raises(WorkerError, match="pickle"):
+        saving(IMPORTS + body, "None")()
+
+
+def test_mistakes_are_refused_before_the_first_step(saving):
+    body = """
+    model = torch.nn.Linear(1, 1)
+    with pytest.raises(ValueError, match="optimizer is the state_dict"):
+        Steps({"optimizer": torch.optim.SGD(model.parameters()).state_dict()}, 2, save_every=1)
+    assert list(Steps({"model": model}, 2, save_every=1)) == [1, 2]
+    with pytest.raises(ValueError, match="series=None already has a Steps.* its own series="):
+        Steps({"model": model}, 2, save_every=1)
+    return len(list(Steps({"model": model}, 2, save_every=1, series="second")))
+    """
+    assert saving(IMPORTS + body)() == 2
+
+
+def test_a_fallback_goes_on_at_any_size_and_its_random_states_are_no_part_of_the_state(saving, capfd):
+    body = """
+    dist.init_process_group("gloo")
+    torch.manual_seed(rank)
+    steps, draws = Steps({"weight": torch.zeros(2)}, total, save_every=5, fallback=earlier), []
+    for step in steps:
+        steps.state["weight"] += 1
+        draws.append(torch.rand(()).item())
+    dist.all_gather_object(all_draws := [None] * dist.get_world_size(), draws)
+    return get_checkpoint(), sum(all_draws, [])
+    """
+
+    def launch(ranks, total, earlier=None):
+        takes = "total: int, earlier: Optional[Checkpoint]"
+        work = saving(IMPORTS + body, "tuple[Checkpoint, list[float]]", takes, nproc_per_node=ranks)
+        return work(total=total, earlier=earlier)
+
+    first, first_draws = launch(1, 2)
+    second, second_draws = launch(2, 4, first)
+    third, third_draws = launch(3, 6, second)
+    draws = first_draws + second_draws + third_draws
+    assert len(set(draws)) == len(draws) == 12 and "different values" not in capfd.readouterr().err
+    done, no_draws = launch(1, 6, third)
+    assert done.uri != third.uri and no_draws == []
+    done.load(state := {})
+    assert list(state) == ["weight"] and state["weight"].tolist() == [6, 6]
+    assert b"_elastic_steps" not in (done.download() / ".metadata").read_bytes()
+    assert list(Steps({}, 8, save_every=1, fallback=FlyteDirectory(done.uri))) == [7, 8]
+    with pytest.raises(ValueError, match=r'total=5, but the checkpoint is of step 6.*load\(\{"model": model\}\)'):
+        Steps({}, 5, save_every=1, fallback=done)
+    assert get_checkpoint(fallback=done).step == list_checkpoints(done)[0].step == 6
+
+
+def test_ranks_that_seed_alike_and_leave_other_generators_alone_store_one_copy(saving):
+    body = """
+    torch.manual_seed(0)
+    for step in Steps({"weight": torch.zeros(2)}, 1, save_every=1):
+        torch.rand(1)
+    return Path(get_checkpoint().uri, "checkpoint.json").read_text()
+    """
+    (manifests,) = re.findall(r'"manifests": \[(.*?)\]', saving(IMPORTS + body, "str", nproc_per_node=2)())
+    assert len(set(manifests.split(", "))) == 1
+
+
+def test_the_rank_with_metrics_stands_for_the_job_though_all_report_their_steps():
+    ranks = [Progress(rank, records.Steps(last=1), metrics={"loss": Series()} if rank else {}) for rank in range(3)]
+    assert min(ranks, key=lambda each: each.precedence).rank == 1
+
+
+def test_outside_a_task_it_only_counts(capfd):
+    steps = Steps({"anything": lambda: 0}, 3, save_every=1)
+    assert (steps.start, len(steps), list(steps.over("abcdef"))) == (0, 3, [(1, "a"), (2, "b"), (3, "c")])
+    assert list(Steps({}, 0, save_every=1)) == [] and capfd.readouterr().err.count("outside an elastic task") == 1
+
+
+def test_no_batch_is_fetched_early_or_beyond_the_last_step():
+    batches = itertools.count()
+    steps = Steps({}, 9, save_every=1)
+    for step, batch in steps.over(batches):
+        assert batch == step - 1
+        if step == 4:
+            steps.finish()
+    assert next(batches) == 4
+
+
+def test_too_few_batches_and_a_second_loop_are_errors():
+    steps = Steps({}, 3, save_every=1)
+    with pytest.raises(ValueError, match=r"the batches have ended before step 3.* For example"):
+        list(steps.over("ab"))
+    for again in (steps, steps.over("abc")):
+        with pytest.raises(RuntimeError, match="a second time"):
+            list(again)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"state": torch.nn.ReLU()}, TypeError, "state is of type ReLU, not a dict"),
+        ({"total": 2.5}, TypeError, "total=2.5 is not a whole number"),
+        ({"total": -1}, ValueError, "total=-1 is below 0"),
+        ({"save_every": 0}, ValueError, "save_every=0 is below 1"),
+        ({"save_every": "10"}, TypeError, "save_every='10' is not a whole number"),
+        ({"series": 1}, TypeError, "series=1 is not a string"),
+    ],
+)
+def test_a_bad_argument_is_named_with_an_example(options, error, message):
+    with pytest.raises(error, match=f"Steps: {message}. For example"):
+        Steps(**{"state": {}, "total": 1e3, "save_every": 1} | options)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: {"all": [training(0)[1].state_dict()]}, r"x\.all\.0 is the state_dict\(\) of an optimizer"),
+        (lambda: torch.optim.lr_scheduler.StepLR(training(0)[1], 1).state_dict(), "of a scheduler"),
+        (lambda: torch.optim.lr_scheduler.ReduceLROnPlateau(training(0)[1]).state_dict(), "of a scheduler"),
+        (lambda: torch.amp.GradScaler("cpu").state_dict(), "of a gradient scaler"),
+        (lambda: Learner(*training(0)), r"in x\.network"),
+        (lambda: torch.nn.Linear(1, 1, device="meta"), "x is on the meta device"),
+        (lambda: {1: 0, "1": 0}, "Rename one"),
+        (lambda: [0, (each for each in "ab")], "x cannot be pickled"),
+    ],
+)
+def test_what_could_not_be_saved_or_restored_is_found_in_the_fresh_state(make, message):
+    with pytest.raises(ValueError, match=message):
+        preview.check({"x": make()})
+
+
+def test_an_object_with_no_state_yet_and_a_models_own_state_dict_pass():
+    class Reader:
+        load_state_dict = print
+
+        def state_dict(self):
+            return self.position
+
+    model, optimizer = training(0)
+    assert preview.check({"reader": Reader(), "model": model.state_dict(), "optimizer": optimizer}) is None
