@@ -1,17 +1,27 @@
 """The tasks that tests/test_sandbox.py runs on a real backend, beside the examples."""
 
+import dataclasses
 import os
 import signal
 import socket
 import sys
 import time
+from typing import Optional
 
 import flytekit
 from flytekit import PodTemplate, Resources, dynamic, map_task, task, workflow
 from flytekit.exceptions.user import FlyteRecoverableException
 from kubernetes.client import V1Container, V1EnvVar, V1PodSpec
 
-from flytekitplugins.torchelastic import Elastic, get_checkpoint, report, save_checkpoint, should_stop
+from flytekitplugins.torchelastic import (
+    Checkpoint,
+    Elastic,
+    Steps,
+    get_checkpoint,
+    report,
+    save_checkpoint,
+    should_stop,
+)
 
 SMALL = Resources(cpu="100m", mem="2Gi")
 
@@ -214,3 +224,41 @@ def several() -> None:
     saves_its_number(number=1)
     map_task(saves_its_number)(number=[2, 3])
     saves_in_a_dynamic(number=4)
+
+
+@dataclasses.dataclass
+class Trained:
+    newest: Checkpoint
+    tagged: list[Checkpoint]
+
+
+@task(task_config=Elastic(nnodes=2), requests=SMALL)
+def count(total: int, earlier: Optional[Checkpoint] = None) -> Trained:  # noqa: UP045
+    tagged = []
+    for step in (steps := Steps({"count": 0}, total, save_every=2, fallback=earlier)):
+        steps.state["count"] += 10
+        tagged.append(save_checkpoint(steps.state, step, tag=str(step), series="all").result())
+    return Trained(get_checkpoint(), tagged)
+
+
+@task(requests=SMALL, cache=True, cache_version="1")
+def read_counts(checkpoint: Checkpoint, others: Optional[list[Checkpoint]] = None) -> list[int]:  # noqa: UP045
+    """The last number tells one run of this task from another."""
+    states = [{} for _ in range(1 + len(others or []))]
+    for each, state in zip([checkpoint, *(others or [])], states, strict=True):
+        each.load(state)
+    return [*(state["count"] for state in states), time.time_ns()]
+
+
+@task(requests=SMALL)
+def newest_of(trained: Trained) -> Checkpoint:
+    return trained.newest
+
+
+@workflow
+def checkpoints_travel() -> list[list[int]]:
+    first = count(total=2)
+    second = count(total=4, earlier=newest_of(trained=first))
+    once, again = (read_counts(checkpoint=second.newest, others=first.tagged) for _ in range(2))
+    once >> again
+    return [once, again]

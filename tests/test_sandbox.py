@@ -29,12 +29,12 @@ CLUSTERS = ROOT / "docs/guides/clusters.md"
 
 
 class Execution:
-    def __init__(self, file, entity, **variables):
+    def __init__(self, file, entity, *inputs, **variables):
         self.name = f"e{uuid.uuid4().hex[:15]}"
         self.remote = FlyteRemote(Config.auto(), PROJECT, DOMAIN)
         options = ["--project", PROJECT, "--domain", DOMAIN, "--name", self.name, "--image", os.environ["IMAGE"]]
         options += [f"--env={name}={value}" for name, value in variables.items()]
-        subprocess.run([BIN / "pyflyte", "run", "--remote", *options, file, entity], cwd=ROOT, check=True)
+        subprocess.run([BIN / "pyflyte", "run", "--remote", *options, file, entity, *inputs], cwd=ROOT, check=True)
 
     def wait(self):
         execution = self.remote.fetch_execution(name=self.name)
@@ -89,6 +89,22 @@ def test_two_nodes_train():
     assert execution.error is None
     assert execution.outputs.get("accuracy", float) >= 0.97
     assert execution.outputs.literals["model"].scalar.blob.uri.endswith("model.pt")
+
+
+def test_a_workflow_trains_and_then_evaluates():
+    execution = Execution("examples/fsdp2.py", "train_and_evaluate", "--steps", "60")
+    assert execution.output(float) < 1
+
+
+def test_checkpoints_travel_in_lists_and_dataclasses_through_the_cache_and_from_the_command_line():
+    once, again = Execution(TASKS, "checkpoints_travel").output(list[list[int]])
+    assert once[:-1] == [40, 10, 20] and again == once
+    trained = Execution(TASKS, "count", "--total", "3").output(sandbox_tasks.Trained)
+    assert Execution(TASKS, "read_counts", "--checkpoint", trained.newest.uri).output(list[int])[0] == 30
+    resumed = Execution(TASKS, "count", "--total", "4", "--earlier", trained.newest.uri)
+    assert len(resumed.output(sandbox_tasks.Trained).tagged) == 1
+    assert resumed.command("export", target := f"{trained.newest.uri.partition('/_flyte')[0]}/all.pt").returncode == 0
+    assert torch.load(resumed.remote.file_access.get_filesystem_for_path(target).open(target)) == {"count": 40}
 
 
 def test_a_failing_task_shows_its_root_cause_first_and_its_pods_log_stays():
