@@ -43,6 +43,7 @@ setup(
         # With an older torch, the Trainer refuses to load an optimizer.
         "transformers": ["transformers>=4.57,<6", "accelerate", "torch>=2.6"],
         "test": [
+            "attrs",
             "build",
             "hypothesis",
             "pandas",

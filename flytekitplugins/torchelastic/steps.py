@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterable, Iterator, MutableMapping
 from typing import Any, Generic, TypeVar
 
-from .checkpoint import preview
+from .checkpoint import lookup, preview
+from .checkpoint import state as states
 from .checkpoint.loading import Checkpoint, StepsValues
-from .checkpoint.state import STEPS_KEY
+from .checkpoint.objects.attributes import PlainObjects
+from .checkpoint.reading import current_storage
+from .core import _cpython
 from .core.log import say_once
 from .core.text import redact
 from .flyte import checkpoints
@@ -70,9 +74,12 @@ class Steps:
             self._saver.claim_for_steps(series)
         else:
             say_once("Steps is used outside an elastic task, so it only counts, and stores nothing.")
+        self._places_of_objects = {keys for keys, _ in states.objects(state)}
+        self._plain_objects = PlainObjects(state)
         own = checkpoints.own_newest(None, None, series)
-        checkpoint = own or checkpoints.at_fallback(fallback, None, None, series, "Steps")
+        checkpoint = own or self._at_fallback(fallback)
         self._loaded = self._load(checkpoint) if checkpoint else StepsValues()
+        self._keys_once_loaded = set(state)
         self.start = checkpoint._stored.step if checkpoint else 0
         if self._saver:
             self._saver.note_start(series, self.start)
@@ -83,6 +90,20 @@ class Steps:
         self._random: random_states.RandomStates | None = None
         self._has_begun = False
         self._was_left = False
+
+    def _at_fallback(self, fallback: Checkpoint | str | os.PathLike | None) -> Checkpoint | None:
+        """A later stage may be given the checkpoint that an earlier one has gone on from."""
+        address = lookup.Address(lookup.address_text(fallback), "Steps", "fallback")
+        if address.text and not (self._saver and self._saver.has_taken(address.uri)):
+            single = lookup.single_at(address, current_storage())
+            if single and single.series != self._series:
+                raise ValueError(
+                    f"Steps: {address} is one checkpoint, of series={single.series!r}, and this has "
+                    f"series={self._series!r}. To go on with that training, give series={single.series!r}, or the "
+                    "job's address if it has several. To begin a new one from its weights, leave fallback= out, and "
+                    'first call: checkpoint.load({"model": model})'
+                )
+        return checkpoints.at_fallback(fallback, None, None, self._series, "Steps")
 
     def _load(self, checkpoint: Checkpoint) -> StepsValues:
         if checkpoint._stored.step > self._total:
@@ -97,6 +118,7 @@ class Steps:
         if added := dict.fromkeys(key for key in loaded.values.get("added_keys", ()) if key not in self.state):
             checkpoint.load(added)
             self.state.update(added)
+        self._plain_objects.put_back(dict(loaded.values.get("changed", ())))
         return loaded
 
     def __len__(self) -> int:
@@ -124,6 +146,14 @@ class Steps:
         self._is_finished = True
         if self._was_left:
             self._save()
+        elif self._saver and self._random:
+            self._saver.owed_save = self._save_meanwhile
+
+    def _save_meanwhile(self) -> None:
+        """The loop may have been left with its iterator still held. If not, the step's end saves it again."""
+        saved_step = self._saved_step
+        self._save()
+        self._saved_step = saved_step
 
     def _begin(self) -> None:
         if self._has_begun:
@@ -132,16 +162,22 @@ class Steps:
                 "epochs. For example: for step, batch in steps.over(loader)"
             )
         self._has_begun = True
+        if added := [key for key in self.state if key not in self._keys_once_loaded]:
+            raise ValueError(
+                f"Steps: the state has got the key {added[0]!r} after its checkpoint was loaded, so a resume would not "
+                f"fill it. Give it from the start. For example: Steps({{{added[0]!r}: value, ...}}, ...)"
+            )
 
     def _steps(self) -> Iterator[int]:
         self._random = random_states.RandomStates(self.state)
         self._random.put_back(self._loaded, self.start)
+        self._plain_objects.note_start()
         while self._step < self._total and not self._is_finished:
             self._step += 1
             try:
                 yield self._step
             except GeneratorExit:
-                self._note_break()
+                self._note_exit(is_break=_cpython.is_closed_by_a_jump())
                 raise
             self._end_step()
         if self._saved_step is None:
@@ -159,10 +195,10 @@ class Steps:
         if is_stopping:
             raise SystemExit
 
-    def _note_break(self) -> None:
-        """`finish()` may come before the `break` or after it."""
+    def _note_exit(self, is_break: bool) -> None:
+        """`finish()` may come before the `break` or after it. A step that an exception has ended is not done."""
         self._was_left = True
-        if self._is_finished and self._saver:
+        if is_break and self._is_finished:
             # Python ignores what a generator raises while it is closed.
             try:
                 self._save()
@@ -173,14 +209,22 @@ class Steps:
         if not self._saver or self._saved_step == self._step:
             return
         assert self._random
+        self._saver.owed_save = None
+        for keys, value in states.objects(self.state):
+            if keys not in self._places_of_objects:
+                raise ValueError(
+                    f"Steps: the state has got a {type(value).__name__} as {states.flat_name(keys)} during the loop, "
+                    "and a resume would have none to fill. Make it before Steps, even if it is used later."
+                )
         values = {
+            "changed": tuple(self._plain_objects.changed().items()),
             random_states.KEY: self._random.to_save(),
             "finished_of": self._total if self._is_finished else -1,
             "added_keys": tuple(key for key in self.state if key not in self._first_keys),
         }
         self._saved_step = self._step
         self._saver.vouch_for(self._step)
-        self._saver.save({**self.state, STEPS_KEY: values}, self._step, None, self._series)
+        self._saver.save({**self.state, states.STEPS_KEY: values}, self._step, None, self._series)
 
 
 class _StepsWithBatches(Generic[_Batch]):
@@ -196,12 +240,16 @@ class _StepsWithBatches(Generic[_Batch]):
     def __iter__(self) -> Iterator[tuple[int, _Batch]]:
         steps = iter(self._steps)
         # A DataLoader draws a random number as it starts, so that comes before the random states are put back.
-        return _pairs(steps, iter(self._batches if len(self) else ()))
+        batches = iter(self._batches if len(self) else ())
+        may_start_late = self._steps.start > 0 and batches is not self._batches
+        return _pairs(steps, batches, may_start_late)
 
 
-def _pairs(steps: Iterator[int], batches: Iterator[_Batch]) -> Iterator[tuple[int, _Batch]]:
-    for step in steps:
-        if (batch := next(batches, _END)) is _END:
+def _pairs(steps: Iterator[int], batches: Iterator[_Batch], may_start_late: bool) -> Iterator[tuple[int, _Batch]]:
+    for count, step in enumerate(steps):
+        with random_states.undoing_loader_starts() if may_start_late and not count else contextlib.nullcontext():
+            batch = next(batches, _END)
+        if batch is _END:
             raise ValueError(
                 f"Steps.over: the batches have ended before step {step}. Give batches for all steps, through all "
                 "epochs. For example: DataLoader(data, batch_sampler=ElasticSampler(data, 512, start=steps.start))"

@@ -14,7 +14,7 @@ from tests.harness.flyte import Attempt
 
 START = """
     import pytest
-    from flytekitplugins.torchelastic import Steps
+    from flytekitplugins.torchelastic import Steps, list_checkpoints
     from tests.harness.released import training
     def build():
         return dict(zip(["model", "optimizer"], training(0)))
@@ -68,6 +68,8 @@ def test_a_step_that_is_read_with_nothing_loaded_lets_no_save_through(saving):
     body = """
     start = checkpoint.step if (checkpoint := get_checkpoint()) else 0
     if attempt:
+        # As of a base model that is the task's input.
+        list_checkpoints(checkpoint)[0].load(build())
         assert "without having loaded" in str(save_checkpoint(build(), start + 1).exception())
     save_checkpoint(build(), start + 2).result()
     assert attempt

@@ -28,11 +28,16 @@ TRAINING = """
     class Noisy(list):
         def __getitem__(self, index):
             return torch.full([4], index + random.random() + numpy.random.rand()) + torch.rand(4)
+    class Bar:
+        def __init__(self, loader):
+            self.loader = loader
+        def __iter__(self):
+            yield from self.loader
     data = Noisy(range(20))
     torch.manual_seed(rank), random.seed(rank), numpy.random.seed(rank)
     steps = Steps({"model": model, "optimizer": optimizer, "scheduler": scheduler, "seen": 0}, 22, save_every=5)
     loader = torch.utils.data.DataLoader(data, batch_sampler=ElasticSampler(data, 8, start=steps.start))
-    for step, rows in steps.over(loader):
+    for step, rows in steps.over(Bar(loader) if starts_late else loader):
         optimizer.zero_grad()
         parallel(rows).square().mean().backward()
         optimizer.step(), scheduler.step()
@@ -53,13 +58,14 @@ TRAINING = """
 """
 
 
-def test_a_job_that_is_killed_preempted_and_killed_after_its_loop_ends_bit_for_bit_as_a_calm_one(saving, capfd):
-    work = saving(IMPORTS + TRAINING, "list[float]", "is_struck: bool", nnodes=2, max_restarts=3)
-    calm = work(is_struck=False)
+@pytest.mark.parametrize("starts_late", [False, True], ids=["a loader", "a progress bar round it"])
+def test_a_job_that_is_struck_three_times_ends_bit_for_bit_as_a_calm_one(saving, capfd, starts_late):
+    work = saving(IMPORTS + TRAINING, "list[float]", "is_struck: bool, starts_late: bool", nnodes=2, max_restarts=3)
+    calm = work(is_struck=False, starts_late=starts_late)
     log = capfd.readouterr().err
     assert re.findall(r"Stored the checkpoint of step (\d+)", log) == ["5", "10", "15", "20", "22"]
     assert "1 round(s); step 22" in log
-    assert work(is_struck=True) == calm and calm[4:6] == [88, 1]
+    assert work(is_struck=True, starts_late=starts_late) == calm and calm[4:6] == [88, 1]
 
 
 @pytest.mark.parametrize(
@@ -90,6 +96,43 @@ def test_finish_saves_the_whole_step_once_and_later_rounds_make_none(saving, end
     assert saving(IMPORTS + body, max_restarts=1)() == 7
 
 
+def test_finish_is_saved_though_the_iterator_is_held_and_not_for_a_step_that_raises(saving):
+    body = """
+    dist.init_process_group("gloo")
+    state = {"updates": 0, "model": torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))}
+    for series in (None, "to the end"):
+        steps = Steps(state, 100, save_every=5, series=series)
+        held = enumerate(steps) if attempt else None
+        for _, step in held or enumerate(steps):
+            if step == 7:
+                steps.finish()
+                assert attempt
+            state["updates"] += 1
+            if step == 7:
+                break
+        assert series or (first := get_checkpoint()).step == 7
+    dist.destroy_process_group()
+    return state["updates"], first.uri
+    """
+    updates, uri = saving(IMPORTS + body, "tuple[int, str]", max_restarts=1)()
+    assert updates == 14 and get_checkpoint(fallback=uri.partition("/_elastic")[0], series="to the end").step == 7
+
+
+def test_a_plain_object_gets_back_what_the_training_changed_and_keeps_the_rest(saving):
+    body = """
+    import argparse
+    from tests.harness.states import Average
+    stopper, arguments = Average(0), argparse.Namespace(round=attempt, best=None)
+    for step in Steps({"both": (stopper, arguments)}, 9, save_every=1):
+        stopper.shadow += 1
+        if step == 2:
+            arguments.best = step
+        assert step != 4 + 3 * attempt or not get_checkpoint()
+    return [stopper.shadow, arguments.best, arguments.round]
+    """
+    assert saving(IMPORTS + body, "list[int]", max_restarts=2)() == [9, 2, 2]
+
+
 def test_a_save_that_fails_at_a_break_fails_the_round(saving):
     body = """
     for step in (steps := Steps({}, 9, save_every=5)):
@@ -109,6 +152,14 @@ def test_mistakes_are_refused_before_the_first_step(saving):
     assert list(Steps({"model": model}, 2, save_every=1)) == [1, 2]
     with pytest.raises(ValueError, match="series=None already has a Steps.* its own series="):
         Steps({"model": model}, 2, save_every=1)
+    with pytest.raises(ValueError, match="is one checkpoint, of series=None, and this has series='fine-tune'"):
+        Steps({"model": model}, 2, save_every=1, series="fine-tune", fallback=get_checkpoint())
+    (steps := Steps({}, 2, save_every=1, series="late")).state["count"] = 0
+    with pytest.raises(ValueError, match="the key 'count' after its checkpoint was loaded"):
+        list(steps)
+    with pytest.raises(ValueError, match="a Linear as average during the loop"):
+        for step in (steps := Steps({"average": None}, 2, save_every=1, series="later")):
+            steps.state["average"] = model
     return len(list(Steps({"model": model}, 2, save_every=1, series="second")))
     """
     assert saving(IMPORTS + body)() == 2

@@ -11,7 +11,7 @@ from . import state as states
 from .manifest import Item
 from .objects import generators, pickled, subclasses
 from .saved import Mismatch
-from .tensors import has_memory, is_dtensor, local_part
+from .tensors import is_dtensor, local_part
 
 ON_META = "is on the meta device, and holds no data. Call to_empty() on the model first"
 
@@ -136,14 +136,14 @@ def is_fillable(own: Any) -> bool:
     import numpy
 
     is_builtin = isinstance(own, numpy.ndarray | bytearray | list | dict | set | collections.deque)
-    return is_builtin or generators.is_generator(own) or pickled.has_tensors_in_attributes(own)
+    return is_builtin or generators.is_generator(own) or pickled.is_filled_by_attribute(own)
 
 
 def fill(own: Any, value: Any) -> Any:
     """Returns `own` if it is of a kind that can be filled, and otherwise the value."""
     if isinstance(own, MutableMapping) and isinstance(value, dict):
-        fill_mapping(own, value)
-    elif isinstance(own, list) and isinstance(value, list):
+        return fill_mapping(own, value)
+    if isinstance(own, list) and isinstance(value, list):
         own[:] = value
     elif type(own) is not type(value):
         return value
@@ -157,65 +157,9 @@ def fill(own: Any, value: Any) -> Any:
     elif isinstance(own, collections.deque):
         own.clear()
         own.extend(value)
-    elif generators.is_generator(own):
-        generators.set_state(own, generators.state_of(value))
-    elif _is_filled_by_attribute(own, value):
-        return _FromCopy().fill(own, value)
     else:
         return value
     return own
-
-
-def _is_filled_by_attribute(own: Any, value: Any) -> bool:
-    return type(own) is type(value) and any(map(pickled.has_tensors_in_attributes, (own, value)))
-
-
-class _FromCopy:
-    """Makes an object equal to its unpickled copy, at any depth. What was shared in the copy is shared afterwards."""
-
-    def __init__(self) -> None:
-        self._results: dict[int, Any] = {}
-        """By the id of each part of the copy."""
-        self._taken: set[int] = set()
-
-    def fill(self, own: Any, copy: Any) -> Any:
-        if id(copy) in self._results:
-            return self._results[id(copy)]
-        if states.is_scalar(copy) or type(own) is not type(copy) or id(own) in self._taken:
-            return copy
-        self._taken.add(id(own))
-        self._results[id(copy)] = own
-        self._results[id(copy)] = self._filled(own, copy)
-        return self._results[id(copy)]
-
-    def _filled(self, own: Any, copy: Any) -> Any:
-        import numpy
-
-        if is_tensor(own):
-            return _tensor_from_copy(own, copy)
-        if states.is_stateful(own):
-            own.load_state_dict(copy.state_dict())
-            return own
-        if states.is_collection(own):
-            return fill(own, states.like(copy, self._each(states.children(own), states.children(copy))))
-        if _is_filled_by_attribute(own, copy):
-            return fill_attributes(own, self._each(states.attributes(own), states.attributes(copy)))
-        return copy if isinstance(own, numpy.ndarray) else fill(own, copy)
-
-    def _each(self, own: dict[Any, Any], copies: dict[Any, Any]) -> dict[Any, Any]:
-        return {key: self.fill(own.get(key), copy) for key, copy in copies.items()}
-
-
-def _tensor_from_copy(own: Any, copy: Any) -> Any:
-    """The fresh one may be a view of a model's weights. Then it must stay if it is equal, and must not be written."""
-    import torch
-
-    moved = copy.to(own.device)
-    if isinstance(own, torch.nn.Parameter) and own.shape == moved.shape:
-        own.detach().copy_(moved.detach())
-        return own
-    is_equal = has_memory(own) and has_memory(moved) and own.dtype == moved.dtype and torch.equal(own, moved)
-    return own if is_equal else moved
 
 
 def fill_attributes(own: Any, values: dict[str, Any]) -> Any:
@@ -229,10 +173,13 @@ def fill_attributes(own: Any, values: dict[str, Any]) -> Any:
 
 
 def fill_mapping(own: Any, values: dict[Any, Any]) -> Any:
-    """Its order is part of its value."""
-    if list(own) != list(values)[: len(own)]:
-        own.clear()
-    for key, value in values.items():
-        if key not in own or own[key] is not value:
-            own[key] = value
+    """Its order is part of its value. Returns the values if it refuses them, as a read-only config does."""
+    try:
+        if list(own) != list(values)[: len(own)]:
+            own.clear()
+        for key, value in values.items():
+            if key not in own or own[key] is not value:
+                own[key] = value
+    except Exception:
+        return values
     return own

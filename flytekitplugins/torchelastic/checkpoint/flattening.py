@@ -16,7 +16,7 @@ from . import _dcp
 from . import state as states
 from .digests import tensor_digests
 from .manifest import LONE_RANK, Chunk, Item, Manifest, Role
-from .objects import subclasses
+from .objects import pickled, subclasses
 from .tensors import MeshPositions, sharding_of
 from .unwrapping import Unwrapped
 
@@ -93,6 +93,7 @@ class Flattened:
         self._ranks = ranks
         self._roles = unwrapped.roles
         self.weights = unwrapped.weights
+        self._with_possible_shards = unwrapped.with_possible_shards
         self._positions = MeshPositions()
         self._planner = DefaultSavePlanner()
         try:
@@ -103,7 +104,7 @@ class Flattened:
                 "Rename one."
             ) from None
         self.values: dict[Hashable, Value] = {}
-        self.manifest = Manifest(classes=unwrapped.classes, partial=unwrapped.partial)
+        self.manifest = Manifest(classes=unwrapped.classes, partial=unwrapped.partial, structs=unwrapped.structs)
         for name, key in unwrapped.keys.items():
             outline = states.outline(unwrapped.plain[name], (name,), self._planner.state_dict)
             self.manifest.outlines[name] = states.encode(outline)
@@ -139,7 +140,10 @@ class Flattened:
         value = self.values[name] = Value(name, data, data.nbytes, digest(data))
         value.identity = f"{name} {value.digest}"
         value.chunks.append((name, Chunk("", 0, [], [])))
-        self.manifest.items[name] = Item(list(self._planner.mappings[name]), [], value.digest)
+        item = Item(list(self._planner.mappings[name]), [], value.digest)
+        if self._ranks > 1 and name in self._with_possible_shards:
+            item = replace(item, digest=pickled.digest_on_any_device(given), role=Role.STATE)
+        self.manifest.items[name] = item
 
     def _plan_tensor(self, write_item: Any) -> _PlannedTensor:
         name = write_item.index.fqn

@@ -13,7 +13,7 @@ from . import state as states
 from .manifest import Item, MeshPosition
 from .models import Model
 from .targets import ABSENT
-from .tensors import MeshPositions, empty_dtensor, is_dtensor, sharding_of
+from .tensors import MeshPositions, empty_dtensor, is_dtensor, sharding_of, storage_of
 
 
 class FreshState:
@@ -40,6 +40,19 @@ class FreshState:
                 with contextlib.suppress(Exception):
                     self._states[id(value)] = unwrapping.state_of(value)
         return self._states[id(value)]
+
+    @functools.cached_property
+    def _memory_of_models(self) -> set[int]:
+        import torch
+
+        models = [each for _, each in states.objects(self.state) if isinstance(each, torch.nn.Module)]
+        return {storage_of(each) for model in models for each in (*model.parameters(), *model.buffers())}
+
+    def belongs_to_model(self, tensor: Any) -> bool:
+        """A parameter itself is filled whoever holds it."""
+        import torch
+
+        return not isinstance(tensor, torch.nn.Parameter) and storage_of(tensor) in self._memory_of_models
 
     def device_for(self, kind: str) -> Any:
         """Returns this rank's device of a kind, or the CPU if it has none. Not every program sets the current GPU."""

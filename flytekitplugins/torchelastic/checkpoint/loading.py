@@ -54,6 +54,8 @@ class Checkpoint(SerializableType):
     _at_address: ClassVar[Callable[[str], Checkpoint]]
     _is_for_resume: bool = False
     """Whether `get_checkpoint` has returned it. Whoever reads the step of another need not mean to resume from it."""
+    _is_foreign: bool = False
+    """Whether it is an input or was listed at an address. Loading it is then no resume of the job's own series."""
     _before_load: Callable[[Mapping[Any, Any]], None] | None = None
 
     def __init__(self, stored: StoredCheckpoint, storage: RankStorage, is_one_of_several: bool = True) -> None:
@@ -287,7 +289,7 @@ class Checkpoint(SerializableType):
                 if removal.was_removed(storage.blobs, self.uri):
                     raise FileNotFoundError(removal.message(self.uri)) from None
                 raise damage_error(self.uri, problem) from self._report(problem)
-        storage.loaded.add(self.series)
+        self._note_load()
         resume = Resume(self._key, self._stored.step, sum(reader.from_peers), sum(reader.from_store), self.series)
         if storage.job:
             storage.job.report_resume(resume)
@@ -302,6 +304,10 @@ class Checkpoint(SerializableType):
                 time.monotonic() - since,
                 self._known_uri or "held in memory",
             )
+
+    def _note_load(self) -> None:
+        if not self._is_foreign:
+            self._storage.loaded.add(self.series)
 
     def _report(self, problem: Damage) -> DamageReported | None:
         if not (self._storage.job and self._is_one_of_several):
@@ -369,7 +375,7 @@ class LegacyCheckpoint(Checkpoint):
     def download(self) -> Path:
         files = self._files
         blobs = self._storage.blobs
-        self._storage.loaded.add(None)
+        self._note_load()
         return self._shared_folder(files, lambda folder: download_files(blobs, files, folder), {})
 
     def _download_for_resume(self) -> Path:

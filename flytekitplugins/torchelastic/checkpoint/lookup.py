@@ -81,15 +81,14 @@ class LinkedCheckpoint(Checkpoint):
     def _found(self) -> Checkpoint:
         """An attempt's address stands for its newest checkpoint with no series."""
         address = Address(self._link, "Checkpoint", "address")
-        listed = at(address, self._storage, lambda *_: None)
-        if listed and listed[0].uri == address.uri:
-            return listed[0]
-        if found := newest_at(address, self._storage, (), None, None, None):
-            return found
-        raise NoCheckpoint(
-            f"Checkpoint: {address} has checkpoints only in named series. Give one's own address, which "
-            "`flyte-elastic checkpoints` prints."
-        )
+        found = single_at(address, self._storage) or newest_at(address, self._storage, (), None, None, None)
+        if found is None:
+            raise NoCheckpoint(
+                f"Checkpoint: {address} has checkpoints only in named series. Give one's own address, which "
+                "`flyte-elastic checkpoints` prints."
+            )
+        found._is_foreign = True
+        return found
 
     @functools.cached_property
     def _stored(self) -> StoredCheckpoint:  # type: ignore[override]
@@ -159,6 +158,12 @@ def newest_at(
     return None
 
 
+def single_at(address: Address, storage: RankStorage) -> Checkpoint | None:
+    """Returns the checkpoint whose own address this is, and None for an attempt's."""
+    listed = at(address, storage, lambda *_: None)
+    return listed[0] if listed and listed[0].uri == address.uri else None
+
+
 def all_at(address: Address, storage: RankStorage) -> list[Checkpoint]:
     """The newest is last. An attempt that has begun a round, and has stored nothing yet, has none."""
 
@@ -181,7 +186,10 @@ def all_at(address: Address, storage: RankStorage) -> list[Checkpoint]:
         return checkpoint
 
     with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
-        return list(pool.map(located, checkpoints))
+        listed = list(pool.map(located, checkpoints))
+    for checkpoint in listed:
+        checkpoint._is_foreign = True
+    return listed
 
 
 def _whole(stored: StoredCheckpoint, prefix: str, blobs: Blobs, damaged: Collection[str]) -> StoredCheckpoint:

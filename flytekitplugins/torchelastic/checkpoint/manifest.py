@@ -134,6 +134,8 @@ class Manifest(Record):
     """Of the optimizers and schedulers that are torch's."""
     partial: list[str] = field(default_factory=list)
     """The optimizers of which a rank has the state of only some parameters."""
+    structs: dict[str, str] = field(default_factory=dict)
+    """The class of each dataclass or namespace that is stored as a dict, as `module:name`."""
     executables: list[str] = field(default_factory=list)
     empty_folders: list[str] = field(default_factory=list)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -35,7 +36,11 @@ def _is_ddp_of_all_ranks(module: Any) -> bool:
 
     if not isinstance(module, torch.nn.parallel.DistributedDataParallel):
         return False
-    return module.process_group.size() == torch.distributed.get_world_size()
+    # A last save may come after `destroy_process_group`.
+    is_joined = torch.distributed.is_initialized()
+    return module.process_group.size() == (
+        torch.distributed.get_world_size() if is_joined else int(os.environ["WORLD_SIZE"])
+    )
 
 
 class Model:

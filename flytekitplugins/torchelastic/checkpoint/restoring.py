@@ -20,6 +20,7 @@ from .manifest import Item, Role
 from .models import Model
 from .objects import generators
 from .pairing import Pairing, setting_names
+from .refilling import Refiller
 from .saved import Mismatch, MissingKey, Saved, Sources
 from .targets import ABSENT, Target, Targets
 
@@ -71,9 +72,12 @@ class Restorer:
     def restore(self, paths: Mapping[str, Path]) -> None:
         self._targets.read(paths, self._try_models)
         state = self._fresh.state
-        for key, finish in self._finishes.items():
-            if (value := finish()) is not state.get(key, ABSENT):
-                state[key] = value
+        # Another value may have views of a model's weights, and then goes by what they have become.
+        models_first = sorted(self._finishes, key=lambda key: not any(states.objects(state.get(key))))
+        values = {key: self._finishes[key]() for key in models_first}
+        for key in self._finishes:
+            if values[key] is not state.get(key, ABSENT):
+                state[key] = values[key]
 
     def _try_models(self) -> None:
         """Only its own loading code can tell whether such a model takes the names and shapes that were saved."""
@@ -140,6 +144,8 @@ class Restorer:
             if isinstance(own, tuple) and isinstance(container.shell, list):
                 # Format 2 has a list for a tuple of objects.
                 return states.make_tuple(type(own), values.values())
+            if (kind := saved.manifest.structs.get(saved.name)) and not saved.sources.joins_ranks:
+                return states.new_struct(kind, values)
             return container.filled_with(values)
 
         return finish
@@ -157,10 +163,12 @@ class Restorer:
             like = self._fresh.dtensor_like(first, saved.manifest.meshes.get(first.mesh))
         item = saved.choose(positions.of(own) or positions.of(like), is_parameter, rules.is_models)
         target = Target(saved.name, item, own, rules.is_filled, rules.is_models)
-        if rules.is_filled and saved.name in saved.sources.differing:
-            target.reseeds_at = saved.sources.step
-            if generators.is_generator(own):
-                del saved.sources.differing[saved.name]
+        differing = saved.sources.differing
+        target.fill = Refiller(
+            self._fresh.belongs_to_model, saved.sources.step if saved.name in differing else None
+        ).fill
+        if rules.is_filled and generators.is_generator(own):
+            differing.pop(saved.name, None)
         self._targets.add(target, like, rules.may_be_in_place)
         return target.finish
 

@@ -8,6 +8,7 @@ import contextlib
 import copy
 import inspect
 import pickle
+import pkgutil
 import types
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 
 Keys = tuple[Any, ...]
 _STATE_METHODS = ("state_dict", "load_state_dict")
+_LISTS_OF_FIELDS = ("__dataclass_fields__", "__attrs_attrs__", "__pydantic_fields__")
 _SCALARS = {int, float, str, bool, bytes, type(None)}
 _BUILT_IN_CONTAINERS = {dict, list, tuple}
 STEPS_KEY = "_elastic_steps"
@@ -90,14 +92,38 @@ def _attribute(value: Any, name: str) -> Any:
 
 
 def is_collection(value: Any) -> bool:
-    return type(value) in _BUILT_IN_CONTAINERS or (isinstance(value, Mapping | list | tuple) and not is_stateful(value))
+    if type(value) in _BUILT_IN_CONTAINERS:
+        return True
+    if not isinstance(value, Mapping | list | tuple) or is_stateful(value):
+        return False
+    return isinstance(value, dict | list | tuple) or _can_be_read(value)
+
+
+def _can_be_read(mapping: Mapping[Any, Any]) -> bool:
+    """A config of OmegaConf raises for a value that is missing. It can still be pickled whole."""
+    with contextlib.suppress(Exception):
+        list(mapping.values())
+        return True
+    return False
 
 
 def is_struct(value: Any) -> bool:
-    """Whether it is a dataclass or a namespace, and so no more than its fields."""
-    is_dataclass = hasattr(type(value), "__dataclass_fields__")
+    """Whether it is a dataclass, also of attrs or pydantic, or a namespace, and so no more than its fields."""
+    is_dataclass = any(hasattr(type(value), name) for name in _LISTS_OF_FIELDS)
     has_fields = is_dataclass or isinstance(value, types.SimpleNamespace | argparse.Namespace)
     return has_fields and not isinstance(value, Mapping | list | tuple) and not is_stateful(value)
+
+
+def new_struct(class_name: str, fields: dict[str, Any]) -> Any:
+    """Returns the fields as they are if the class cannot be imported, as one that is defined in a function."""
+    try:
+        kind = pkgutil.resolve_name(class_name)
+    except (ImportError, AttributeError, ValueError):
+        return fields
+    made = kind.__new__(kind)
+    for name, value in fields.items():
+        object.__setattr__(made, name, value)
+    return made
 
 
 def attributes(value: Any) -> dict[str, Any]:

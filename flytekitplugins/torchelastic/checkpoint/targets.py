@@ -11,7 +11,7 @@ from typing import Any
 from . import _dcp, filling, overlaps
 from . import state as states
 from .manifest import Box, Chunk, Item, one_for_each_box, read_trailer
-from .objects import generators, subclasses
+from .objects import subclasses
 from .saved import Mismatch
 from .tensors import empty_dtensor, is_dtensor, local_part
 
@@ -34,8 +34,8 @@ class Target:
     reads: list[Any] = field(default_factory=list)
     parts: dict[states.Keys, Target] = field(default_factory=dict)
     """The arrays, generators, containers and their like in a container that is stored as one value."""
-    reseeds_at: int | None = None
-    """The step, if the generators here are seeded anew, as the saved ones are another rank's."""
+    fill: Callable[[Any, Any], Any] = filling.fill
+    """Puts a value that was pickled into the user's own, where it can."""
 
     @property
     def is_in_place(self) -> bool:
@@ -65,19 +65,14 @@ class Target:
         if states.is_collection(value):
             values = {key: self._with_parts(each, (*keys, key)) for key, each in states.children(value).items()}
             value = states.like(value, values)
-        return self._fill(self.parts[keys].own, value) if keys in self.parts else value
-
-    def _fill(self, own: Any, value: Any) -> Any:
-        if self.reseeds_at is not None and generators.is_generator(own) and type(own) is type(value):
-            return generators.reseed(own, self.reseeds_at)
-        return filling.fill(own, value)
+        return self.fill(self.parts[keys].own, value) if keys in self.parts else value
 
     def finish(self) -> Any:
         if self.is_in_place or not self.is_filled or self.is_models:
             return self.value
         if self.item.dtype and filling.is_tensor(self.own):
             return filling.fill_tensor(self.own, self.value, self.item)
-        return self._fill(self.own, self._with_parts(self.value, ()) if self.parts else self.value)
+        return self.fill(self.own, self._with_parts(self.value, ()) if self.parts else self.value)
 
 
 class Targets:

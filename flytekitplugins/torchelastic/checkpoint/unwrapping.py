@@ -20,6 +20,8 @@ _MOST_ITEMS_OF_A_DICT = 1000
 _OPTIMIZERS_KEYS = ("state", "param_groups", "params")
 # In a model's `state_dict()`, only their names tell the buffers of torch's own layers.
 _STATISTICS = ("running_mean", "running_var")
+# In a copy of a `state_dict()`, only their names tell the parameters.
+_WEIGHTS = ("weight", "bias")
 
 
 class _Owner(Enum):
@@ -64,6 +66,10 @@ class Unwrapped:
         self.roles: dict[str, Role] = {}
         self.weights: set[str] = set()
         """The parameters, and what is likely one in a model's `state_dict()`."""
+        self.with_possible_shards: set[str] = set()
+        """The objects that are pickled with floating-point tensors inside, and the containers round them."""
+        self.structs: dict[str, str] = {}
+        self._torchs_optimizers: dict[str, Any] = {}
         self.classes: dict[str, str] = {}
         self.partial: list[str] = []
         self.keys = states.top_level_names(state)
@@ -73,6 +79,15 @@ class Unwrapped:
         except RecursionError:
             raise ValueError("A dict, list or dataclass in the state contains itself. Leave that part out.") from None
         self.weights |= {name for name, role in self.roles.items() if role is not Role.STATE}
+        self._unmark_state_of_replicas()
+
+    def _unmark_state_of_replicas(self) -> None:
+        """What torch's own optimizers keep for the parameters of a DDP is no shard, even if the ranks have drifted."""
+        names = self._parameter_names
+        for name, optimizer in self._torchs_optimizers.items():
+            parameters = optimizers.parameters_of(optimizer)
+            if all(each in names and self.roles.get(names[each].item) is Role.REPLICA for each in parameters):
+                self.roles = {item: role for item, role in self.roles.items() if not item.startswith(f"{name}.state.")}
 
     def _plain(self, value: Any, keys: Keys, owner: _Owner) -> Any:
         import torch
@@ -93,7 +108,10 @@ class Unwrapped:
             return self._inside(value, keys, owner)
         if owner is _Owner.USER:
             pickled.check_holds_no_model(value, keys)
-        return states.Records(value) if has_many_records else value
+            if pickled.may_hold_shards(value):
+                self.with_possible_shards |= {flat_name(keys[:depth]) for depth in range(1, len(keys) + 1)}
+        # torch.distributed.checkpoint would look into any mapping.
+        return states.Records(value) if has_many_records or isinstance(value, Mapping) else value
 
     def _tensor(self, tensor: Any, keys: Keys, owner: _Owner) -> Any:
         import torch
@@ -102,6 +120,8 @@ class Unwrapped:
             self.roles.setdefault(flat_name(keys), Role.PARAMETER)
         if torch.nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided or tensor.is_quantized:
             return states.PICKLED_TENSOR, tensor
+        if owner is not _Owner.MODEL and str(keys[-1]).rpartition(".")[2] in _WEIGHTS:
+            self.weights.add(flat_name(keys))
         may_be_buffer = owner is _Owner.MODEL or str(keys[-1]).endswith(_STATISTICS)
         if not may_be_buffer and tensor.dtype.is_floating_point and tensor.numel() > 1:
             self.roles.setdefault(flat_name(keys), Role.STATE)
@@ -113,6 +133,7 @@ class Unwrapped:
             self.weights |= {flat_name((*keys, key)) for key in before if not str(key).endswith(_STATISTICS)}
         after = {key: self._plain(child, (*keys, key), owner) for key, child in before.items()}
         if not states.is_collection(value):
+            self.structs[flat_name(keys)] = f"{type(value).__module__}:{type(value).__qualname__}"
             return after
         is_unchanged = all(after[key] is child for key, child in before.items())
         if not isinstance(value, tuple):
@@ -130,6 +151,8 @@ class Unwrapped:
         if optimizers.is_zero(value):
             self.partial.append(name)
         if isinstance(value, torch.optim.Optimizer):
+            if type(value).__module__.startswith("torch.optim."):
+                self._torchs_optimizers[name] = value
             return optimizers.named_state(value, self._parameter_names)
         if not isinstance(value, torch.nn.Module):
             return state_of(value)

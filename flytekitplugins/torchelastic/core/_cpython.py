@@ -5,7 +5,9 @@ from __future__ import annotations
 import _signal
 import atexit
 import contextlib
+import dis
 import gc
+import inspect
 import multiprocessing.process
 import multiprocessing.resource_tracker
 import multiprocessing.spawn
@@ -145,3 +147,13 @@ def _is_patched(patch: Any) -> bool:
         return False
     has_other_value = any(patch.in_dict.get(key) is not patch._original.get(key) for key in patch.values)
     return has_other_value or len(patch.in_dict) != len(patch._original)
+
+
+def is_closed_by_a_jump() -> bool:
+    """Tells a generator that is being closed whether a `break` or `return` has left its loop, and no exception.
+
+    Those drop the loop's iterator with an instruction of their own, which cannot raise.
+    """
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    loop = next((frame for frame in frames if not frame.f_code.co_flags & inspect.CO_GENERATOR), None)
+    return loop is not None and dis.opname[loop.f_code.co_code[loop.f_lasti]] == "POP_TOP"

@@ -66,6 +66,8 @@ def main(
             variables.follow(readers)
         try:
             outputs = _run(assignment, setup, inherited)
+            if os.getpid() == pid:
+                saver.make_owed_save()
         finally:
             if os.getpid() == pid:
                 _leave_decks(assignment, setup)

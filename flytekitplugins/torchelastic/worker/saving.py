@@ -90,6 +90,8 @@ class Saver:
         self._steps_read: dict[str | None, int | None] = {}
         """For each series, as of the round's first save."""
         self._series_with_steps: set[str | None] = set()
+        self.owed_save: Callable[[], None] | None = None
+        """The last save of a `Steps` that has been told to finish, in case its loop is left and never ends the step."""
         self._writer = Writer(self.storage, assignment.local_rank, assignment.local_ranks)
         self._pid = os.getpid()
         self._lock = threading.RLock()
@@ -111,6 +113,7 @@ class Saver:
     def checkpoints(self, caller: str = "get_checkpoint") -> Iterator[Checkpoint]:
         """The newest first. With this rank's own last save, so that all ranks get the same answer."""
         if os.getpid() == self._pid:
+            self.make_owed_save()
             self._await_last(caller)
             fatal.raise_if_any()
         return (Checkpoint(stored, self.storage) for stored in self.known.newest_first())
@@ -144,6 +147,14 @@ class Saver:
             finally:
                 self._is_saving = False
                 self.seconds += time.monotonic() - since
+
+    def make_owed_save(self) -> None:
+        if owed := self.owed_save:
+            self.owed_save = None
+            owed()
+
+    def has_taken(self, address: str) -> bool:
+        return any(each.uri == address for each in self._from_fallbacks.values())
 
     def note_start(self, series: str | None, step: int) -> None:
         self._stop_saves.note_start(series, Moment(step, self._calls.count))

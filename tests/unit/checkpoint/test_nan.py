@@ -36,7 +36,7 @@ def test_one_nan_is_found_at_any_place_and_no_other_number_is_taken_for_one(node
 def test_only_parameters_count_however_the_model_is_given(node):
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
     model[1].running_var[0] = torch.nan
-    for number, given in enumerate([model, model.state_dict()]):
+    for number, given in enumerate([model, model.state_dict(), dict(model.state_dict())]):
         state = {"model": given, "losses": torch.full([2], torch.nan)}
         model[0].bias.data[1] = 0
         assert with_nan(node, state, f"clean-{number}") == []

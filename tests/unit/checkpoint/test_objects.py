@@ -8,6 +8,7 @@ import random
 import threading
 import types
 
+import attrs
 import numpy
 import pytest
 import torch
@@ -41,7 +42,36 @@ def test_a_dataclass_that_is_defined_in_the_task_is_filled_and_comes_out_as_a_di
     assert same(snapshot([model, optimizer]), snapshot([saved.run.model, saved.run.optimizer]))
     assert (fresh.epoch, fresh.average.tolist()) == (7, [1, 1])
     checkpoint.load(plain := {})
-    assert same(plain["all"]["run"]["model"], saved.run.model.state_dict())
+    assert same(plain["all"]["run"].model, saved.run.model.state_dict())
+
+
+def test_with_nothing_to_fill_a_struct_comes_back_as_its_class(node):
+    node.save({"best": [FrozenHolder(nn.Linear(1, 1), 0.5)]}).load(loaded := {"best": []})
+    assert type(loaded["best"][0]) is FrozenHolder and loaded["best"][0].other == 0.5
+
+
+def test_configs_that_cannot_be_read_or_written_do_not_stop_a_resume(node):
+    omegaconf = pytest.importorskip("omegaconf")
+
+    def state(rate):
+        unfinished = omegaconf.OmegaConf.create({"rate": rate, "data": "???", "folder": "${hydra:runtime.cwd}"})
+        omegaconf.OmegaConf.set_readonly(fixed := omegaconf.OmegaConf.create({"rate": rate}), True)
+        return {"run": Holder(nn.Linear(1, 1), unfinished), "plain": Holder(1, unfinished), "fixed": fixed}
+
+    node.save(state(1)).load(fresh := state(2))
+    assert fresh["run"].other.rate == fresh["plain"].other.rate == fresh["fixed"]["rate"] == 1
+
+
+@attrs.define
+class Prompt:
+    embedding: torch.Tensor
+
+
+@pytest.mark.parametrize("kind", [Prompt, Average, lambda tensor: Holder(tensor, None)])
+def test_a_tensor_that_an_optimizer_trains_is_filled_in_place_inside_an_object(node, kind):
+    own = torch.zeros(2, requires_grad=True)
+    node.save({"x": kind(torch.ones(2, requires_grad=True))}).load(fresh := {"x": (holder := kind(own))})
+    assert fresh["x"] is holder and own.tolist() == [1, 1]
 
 
 def test_a_namespace_ends_with_the_saved_names_and_one_with_no_object_is_left_alone(node):
@@ -103,17 +133,17 @@ def test_what_only_looks_like_that_is_saved(node):
 @pytest.mark.parametrize("begins_as", ["a copy", "a view of the weights", "empty"])
 def test_a_hand_written_average_is_filled_and_its_views_of_the_model_stay_views(node, begins_as):
     def state(steps):
-        model, _ = training(steps)
-        shadows = {"a copy": [model.weight.detach().clone()], "a view of the weights": [model.weight.data], "empty": []}
+        model = nn.utils.parametrizations.weight_norm(training(steps)[0])
+        shadows = {"a copy": [model.bias.detach().clone()], "a view of the weights": [model.bias.data], "empty": []}
         average = Average(shadows[begins_as])
         average.live, average.count = model.state_dict(), steps
-        return {"model": model, "average": average}
+        return {"average": average, "model": model}
 
     saved, fresh = state(2), state(0)
-    saved["average"].shadow = [torch.full((2, 2), 9.0)]
+    saved["average"].shadow = [torch.full([2], 9.0)]
     node.save(saved).load(dict(fresh))
     assert same(snapshot(fresh), snapshot(saved))
-    assert fresh["average"].live["weight"].data_ptr() == fresh["model"].weight.data_ptr()
+    assert fresh["average"].live["bias"].data_ptr() == fresh["model"].bias.data_ptr()
 
 
 def test_settings_that_are_tensors_are_filled_in_place(node):
@@ -163,7 +193,7 @@ def draw(generator):
     return generator.random()
 
 
-@pytest.mark.parametrize("is_in_list", [False, True])
+@pytest.mark.parametrize("holder", [None, lambda each: [each], Average], ids=["alone", "in a list", "in an object"])
 @pytest.mark.parametrize(
     "make",
     [
@@ -173,21 +203,23 @@ def draw(generator):
         numpy.random.RandomState,
     ],
 )
-def test_a_generator_that_differed_is_seeded_anew_at_another_size(node, capfd, make, is_in_list):
+def test_a_generator_that_differed_is_seeded_anew_at_another_size(node, capfd, make, holder):
+    wrap = holder or (lambda each: each)
+
     def first_draw(rank, ranks, seed):
         own, common = make(seed), make(77)
-        node.checkpoint(rank, ranks).load({"own": [own] if is_in_list else own, "common": common})
+        node.checkpoint(rank, ranks).load({"own": wrap(own), "common": common})
         assert draw(common) == draw(make(5))
         return draw(own)
 
     def save():
-        node.save(*({"own": [make(seed)] if is_in_list else make(seed), "common": make(5)} for seed in (10, 11)))
+        node.save(*({"own": wrap(make(seed)), "common": make(5)} for seed in (10, 11)))
 
     save()
     assert first_draw(1, 2, seed=1) == draw(make(11))
     anew = [first_draw(rank, 3, seed=rank) for rank in range(3)]
     assert len({*anew, *(draw(make(seed)) for seed in (0, 1, 2, 10, 11))}) == 8
-    assert first_draw(2, 3, seed=0) == anew[0] and (is_in_list or "WARNING" not in capfd.readouterr().err)
+    assert first_draw(2, 3, seed=0) == anew[0] and (holder or "WARNING" not in capfd.readouterr().err)
     save()
     assert first_draw(0, 3, seed=0) != anew[0]
 
@@ -212,6 +244,8 @@ def normalised(rank):
 DIFFERING = {
     "x": (True, lambda rank: torch.full([2], float(rank))),
     "x.shadow": (True, lambda rank: types.SimpleNamespace(model=nn.ReLU(), shadow=torch.full([2], float(rank)))),
+    "x.0": (True, lambda rank: {0: Average(torch.full([2], float(rank)))}),
+    "equal in an object": (False, lambda rank: Average(torch.ones(2 + rank)[:2])),
     "tensors in x": (True, lambda rank: [torch.full([2], float(rank * index)) for index in range(20)]),
     "one number": (False, lambda rank: torch.tensor([float(rank)])),
     "integers": (False, lambda rank: torch.full([2], rank)),

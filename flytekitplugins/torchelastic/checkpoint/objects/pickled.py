@@ -8,8 +8,12 @@ import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import xxhash
+
 from .. import state as states
-from ..tensors import is_dtensor
+from ..digests import tensor_digest
+from ..tensors import has_memory, is_dtensor
+from .generators import is_generator
 
 _T = TypeVar("_T")
 _NOTHING = (int, ())
@@ -103,7 +107,7 @@ def _path_to_model(value: Any, seen: set[int]) -> states.Keys:
     return ()
 
 
-def has_tensors_in_attributes(value: Any) -> bool:
+def is_filled_by_attribute(value: Any) -> bool:
     """Whether it is an object like a hand-written average of weights, whose attributes are all that is saved."""
     import numpy
     import torch
@@ -112,4 +116,30 @@ def has_tensors_in_attributes(value: Any) -> bool:
     has_own_pickling = any(getattr(kind, name, None) is not getattr(object, name, None) for name in _PICKLING_METHODS)
     if not states.is_struct(value) and (has_own_pickling or states.is_collection(value)):
         return False
-    return _holds(states.attributes(value), lambda each: isinstance(each, torch.Tensor | numpy.ndarray))
+    return _holds(
+        states.attributes(value), lambda each: isinstance(each, torch.Tensor | numpy.ndarray) or is_generator(each)
+    )
+
+
+def may_hold_shards(value: Any) -> bool:
+    return _holds(value, lambda each: _is_dense(each) and each.is_floating_point() and each.numel() > 1)
+
+
+def _is_dense(value: Any) -> bool:
+    import torch
+
+    return type(value) is torch.Tensor and has_memory(value)
+
+
+class _Hashing(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if not _is_dense(value):
+            return NotImplemented
+        return str, (f"{value.dtype} {value.shape} {tensor_digest(value.detach())}",)
+
+
+def digest_on_any_device(value: Any) -> str:
+    """A pickle names each tensor's GPU, and so differs between ranks that have equal values."""
+    hashing = xxhash.xxh3_128()
+    _Hashing(types.SimpleNamespace(write=hashing.update), protocol=4).dump(value)
+    return hashing.hexdigest()

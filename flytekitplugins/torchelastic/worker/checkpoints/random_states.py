@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import random
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ...checkpoint import state as states
@@ -36,6 +37,25 @@ def _of_the_gpu(state: Mapping[Any, Any]) -> dict[str, Any]:
     models = (each for _, each in states.objects(state) if isinstance(each, torch.nn.Module))
     indexes = (each.device.index for model in models for each in model.parameters() if each.is_cuda)
     return {"gpu": torch.cuda.default_generators[next(indexes, torch.cuda.current_device())]}
+
+
+@contextlib.contextmanager
+def undoing_loader_starts() -> Iterator[None]:
+    """A progress bar or Accelerate starts its DataLoader only at the first batch, after the states are put back."""
+    import torch
+    from torch.utils.data import DataLoader
+
+    start = DataLoader.__iter__
+
+    def start_aside(loader: Any) -> Any:
+        with torch.random.fork_rng(devices=[]):
+            return start(loader)
+
+    DataLoader.__iter__ = start_aside  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        DataLoader.__iter__ = start  # type: ignore[method-assign]
 
 
 class RandomStates:
