@@ -236,7 +236,7 @@ while not should_stop():
     if finish:
         return step
     time.sleep(0.02)
-saving.current.vouch_for(step + 10)
+saving.current.series.vouch_for(step + 10)
 save_checkpoint({"weights": weights(step + 10)}, step + 10)
 raise SystemExit
 """

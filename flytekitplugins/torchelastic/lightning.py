@@ -291,7 +291,7 @@ class FlyteCheckpoint(_lightning.CheckpointHooks, ModelCheckpoint):
             if trainer.local_rank == 0 and (os.path.isdir(source) or (trainer.is_global_zero and source)):
                 (folder / link).symlink_to(os.path.abspath(source))
         tag = self._best_model.tag if best_path else None
-        saving.current.vouch_for(trainer.global_step)
+        saving.current.series.vouch_for(trainer.global_step)
         saving.save_checkpoint(folder, trainer.global_step, tag=tag, series=self._series)
         self._best_model.stored = best
         trainer.strategy.barrier()

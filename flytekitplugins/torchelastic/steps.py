@@ -71,7 +71,7 @@ class Steps:
         self._first_keys = set(state)
         if self._saver:
             preview.check(state)
-            self._saver.claim_for_steps(series)
+            self._saver.series.claim_for_steps(series)
         else:
             say_once("Steps is used outside an elastic task, so it only counts, and stores nothing.")
         self._places_of_objects = {keys for keys, _ in states.objects(state)}
@@ -82,7 +82,7 @@ class Steps:
         self._keys_once_loaded = set(state)
         self.start = checkpoint._stored.step if checkpoint else 0
         if self._saver:
-            self._saver.note_start(series, self.start)
+            self._saver.series.note_start(series, self.start)
         self._step = self.start
         self._saved_step = self.start if own else None
         # A relaunch that asks for more steps goes on with a training that had finished early.
@@ -94,7 +94,7 @@ class Steps:
     def _at_fallback(self, fallback: Checkpoint | str | os.PathLike | None) -> Checkpoint | None:
         """A later stage may be given the checkpoint that an earlier one has gone on from."""
         address = lookup.Address(lookup.address_text(fallback), "Steps", "fallback")
-        if address.text and not (self._saver and self._saver.has_taken(address.uri)):
+        if address.text and not (self._saver and self._saver.series.has_taken(address.uri)):
             single = lookup.single_at(address, current_storage())
             if single and single.series != self._series:
                 raise ValueError(
@@ -223,7 +223,7 @@ class Steps:
             "added_keys": tuple(key for key in self.state if key not in self._first_keys),
         }
         self._saved_step = self._step
-        self._saver.vouch_for(self._step)
+        self._saver.series.vouch_for(self._step)
         self._saver.save({**self.state, states.STEPS_KEY: values}, self._step, None, self._series)
 
 
@@ -241,13 +241,17 @@ class _StepsWithBatches(Generic[_Batch]):
         steps = iter(self._steps)
         # A DataLoader draws a random number as it starts, so that comes before the random states are put back.
         batches = iter(self._batches if len(self) else ())
-        may_start_late = self._steps.start > 0 and batches is not self._batches
-        return _pairs(steps, batches, may_start_late)
+        first_fetch: contextlib.AbstractContextManager = contextlib.nullcontext()
+        if self._steps.start:
+            first_fetch = random_states.undoing_loader_starts(may_span_epochs=batches is self._batches)
+        return _pairs(steps, batches, first_fetch)
 
 
-def _pairs(steps: Iterator[int], batches: Iterator[_Batch], may_start_late: bool) -> Iterator[tuple[int, _Batch]]:
+def _pairs(
+    steps: Iterator[int], batches: Iterator[_Batch], first_fetch: contextlib.AbstractContextManager
+) -> Iterator[tuple[int, _Batch]]:
     for count, step in enumerate(steps):
-        with random_states.undoing_loader_starts() if may_start_late and not count else contextlib.nullcontext():
+        with contextlib.nullcontext() if count else first_fetch:
             batch = next(batches, _END)
         if batch is _END:
             raise ValueError(

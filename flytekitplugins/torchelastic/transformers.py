@@ -158,7 +158,7 @@ class FlyteCheckpoint(TrainerCallback):
             self._tracker.write(folder)
             _barrier()
             self._remove_stale_files(folder)
-            saving.current.vouch_for(state.global_step)
+            saving.current.series.vouch_for(state.global_step)
             if is_best:
                 # On a node that lacks the folder, the Trainer would not load the best model.
                 state.best_model_checkpoint = str(folder)

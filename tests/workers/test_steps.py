@@ -37,7 +37,7 @@ TRAINING = """
     torch.manual_seed(rank), random.seed(rank), numpy.random.seed(rank)
     steps = Steps({"model": model, "optimizer": optimizer, "scheduler": scheduler, "seen": 0}, 22, save_every=5)
     loader = torch.utils.data.DataLoader(data, batch_sampler=ElasticSampler(data, 8, start=steps.start))
-    for step, rows in steps.over(Bar(loader) if starts_late else loader):
+    for step, rows in steps.over([loader, Bar(loader), iter(Bar(loader))][wrapping]):
         optimizer.zero_grad()
         parallel(rows).square().mean().backward()
         optimizer.step(), scheduler.step()
@@ -58,14 +58,14 @@ TRAINING = """
 """
 
 
-@pytest.mark.parametrize("starts_late", [False, True], ids=["a loader", "a progress bar round it"])
-def test_a_job_that_is_struck_three_times_ends_bit_for_bit_as_a_calm_one(saving, capfd, starts_late):
-    work = saving(IMPORTS + TRAINING, "list[float]", "is_struck: bool, starts_late: bool", nnodes=2, max_restarts=3)
-    calm = work(is_struck=False, starts_late=starts_late)
+@pytest.mark.parametrize("wrapping", range(3), ids=["a loader", "in a progress bar", "in a generator"])
+def test_a_job_that_is_struck_three_times_ends_bit_for_bit_as_a_calm_one(saving, capfd, wrapping):
+    work = saving(IMPORTS + TRAINING, "list[float]", "is_struck: bool, wrapping: int", nnodes=2, max_restarts=3)
+    calm = work(is_struck=False, wrapping=wrapping)
     log = capfd.readouterr().err
     assert re.findall(r"Stored the checkpoint of step (\d+)", log) == ["5", "10", "15", "20", "22"]
     assert "1 round(s); step 22" in log
-    assert work(is_struck=True, starts_late=starts_late) == calm and calm[4:6] == [88, 1]
+    assert work(is_struck=True, wrapping=wrapping) == calm and calm[4:6] == [88, 1]
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ def begin_training(series: str | None, step: int, has_restored: bool, argument: 
             "checkpoint, and may fail on it. Give each its own series. For example: FlyteCheckpoint(series='stage-2')"
         )
     if series not in _ended_at and series not in _in_training:
-        saving.current.note_start(series, step)
+        saving.current.series.note_start(series, step)
         if not has_restored and (found := _newest(series)) and found._stored.step > step:
             advice = f"Pass {argument}=callback.restore()."
             say(f"There is a checkpoint of step {found._stored.step}, but training begins at {step}. {advice}")

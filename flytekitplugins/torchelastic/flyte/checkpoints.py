@@ -34,7 +34,7 @@ def get_checkpoint(
     if found:
         found._is_for_resume = True
     if saving.current and tag is None:
-        saving.current.note_start(series, found._stored.step if found else 0)
+        saving.current.series.note_start(series, found._stored.step if found else 0)
     return found
 
 
@@ -55,7 +55,7 @@ def at_fallback(
     given = lookup.Address(address, caller, "fallback")
     found = lookup.newest_at(given, current_storage(), damaged, step, tag, series)
     if found and saving.current:
-        saving.current.note_fallback(Fallback(given.uri, series, tag), found._stored)
+        saving.current.series.note_fallback(Fallback(given.uri, series, tag), found._stored)
     return found
 
 

@@ -26,9 +26,6 @@ class KnownCheckpoints:
         yield from (each.checkpoint for each in reversed(settled.held))
         yield from self._pages.newest_first(settled.catalog)
 
-    def newest_of(self, series: str | None) -> StoredCheckpoint | None:
-        return next((each for each in self.newest_first() if each.series == series), None)
-
     def keep(self, checkpoint: StoredCheckpoint) -> None:
         """A held one is stored before its memory is used again."""
         held = self.settled.find(checkpoint.save)

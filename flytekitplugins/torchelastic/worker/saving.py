@@ -25,21 +25,18 @@ from ..checkpoint.writing import Writer, WrittenState
 from ..core import text
 from ..core.blobs import Blobs
 from ..core.log import log, say_once
-from ..core.protocol import NoMoreSaves, Noticed, Settled, TookFallback
+from ..core.protocol import NoMoreSaves, Noticed, Settled
 from ..core.records import (
     AwaitedSave,
-    Fallback,
     Habits,
     HeldCheckpoint,
     RankSave,
-    StoredCheckpoint,
     checkpoint_label,
     save_id,
 )
-from . import fatal, signals
+from . import fatal
 from .channel import Channel
-from .checkpoints.stop_saves import Moment, StopSaves
-from .checkpoints.sweeps import SeriesOptimizers
+from .checkpoints.series import SeriesRecords
 from .futures import Follower, Save
 from .known_checkpoints import KnownCheckpoints
 from .protocol import Assignment, AwaitsSave, SaveBegun, SaveCopied, SavesBegun
@@ -84,12 +81,9 @@ class Saver:
         self._assignment = assignment
         self._channel = channel
         self._calls = calls
-        self._stop_saves = StopSaves(assignment.ranks)
-        self._optimizers = SeriesOptimizers()
-        self._from_fallbacks: dict[str | None, StoredCheckpoint] = {}
+        self.series = SeriesRecords(self.known, channel, calls, assignment.ranks)
         self._steps_read: dict[str | None, int | None] = {}
         """For each series, as of the round's first save."""
-        self._series_with_steps: set[str | None] = set()
         self.owed_save: Callable[[], None] | None = None
         """The last save of a `Steps` that has been told to finish, in case its loop is left and never ends the step."""
         self._writer = Writer(self.storage, assignment.local_rank, assignment.local_ranks)
@@ -127,7 +121,7 @@ class Saver:
         if found:
             self.known.keep(found._stored)
         if found and step is None and tag is None:
-            found._before_load = functools.partial(self._optimizers.check_resume, series)
+            found._before_load = functools.partial(self.series.optimizers.check_resume, series)
         return found
 
     def save(self, state: Any, step: int, tag: str | None, series: str | None) -> Future:
@@ -153,28 +147,6 @@ class Saver:
             self.owed_save = None
             owed()
 
-    def has_taken(self, address: str) -> bool:
-        return any(each.uri == address for each in self._from_fallbacks.values())
-
-    def note_start(self, series: str | None, step: int) -> None:
-        self._stop_saves.note_start(series, Moment(step, self._calls.count))
-
-    def vouch_for(self, step: int) -> None:
-        """For a caller that owns the loop, and is about to save a step that it knows to be done."""
-        self._stop_saves.vouch_for(Moment(step, self._calls.count))
-
-    def note_fallback(self, fallback: Fallback, found: StoredCheckpoint) -> None:
-        self._from_fallbacks[fallback.series] = found
-        self._channel.send(TookFallback(fallback))
-
-    def claim_for_steps(self, series: str | None) -> None:
-        if series in self._series_with_steps:
-            raise ValueError(
-                f"Steps: series={series!r} already has a Steps, so this one would go on from that one's checkpoint. "
-                "Give each training in a task its own series=. For example: Steps(..., series=f'fold-{fold}')"
-            )
-        self._series_with_steps.add(series)
-
     def activity(self) -> tuple[int, AwaitedSave | None]:
         """Returns the number of saves that have begun, and the one that the main thread needs all ranks to make."""
         save = self._begun
@@ -182,16 +154,8 @@ class Saver:
             return save.number, AwaitedSave(self._assignment.rank, save.number, save.step)
         return save.number if save else 0, None
 
-    @property
-    def _is_stopping(self) -> bool:
-        return self._calls.has_stopped or bool(signals.noted)
-
     def _refused_after_stop(self, step: int, tag: str | None, series: str | None) -> Future | None:
-        if not self._is_stopping:
-            return None
-        newest = self._from_fallbacks | {each.series: each for each in reversed(list(self.known.newest_first()))}
-        reason = self._stop_saves.refusal(series, Moment(step, self._calls.count), self._calls.stopped_at, newest)
-        if reason is None:
+        if (reason := self.series.refusal(series, step)) is None:
             return None
         error = ValueError(f"The save of {checkpoint_label(step, tag, series)} is refused: {reason}")
         self.warn(f"refused {self._assignment.round_id} {series!r}", str(error))
@@ -200,9 +164,8 @@ class Saver:
         return refused
 
     def _save(self, state: Any, step: int, tag: str | None, series: str | None) -> Save:
-        previous = self.known.newest_of(series) or self._from_fallbacks.get(series)
-        note = self._stop_saves.note_stop_save if self._is_stopping else self._stop_saves.note_save
-        habits = note(series, Moment(step, self._calls.count), previous)
+        previous = self.series.newest(series)
+        habits = self.series.note_save(series, step, previous)
         save = self._begun = Save(self._last.number + 1 if self._last else 1, step, series, self._channel)
         if previous:
             address = f", at {previous.uri}" if previous.uri else "."
@@ -248,7 +211,7 @@ class Saver:
             return None
         if isinstance(state, Mapping):
             written = self._writer.write_state(checkpoint, state)
-            self._optimizers.note(save.series, state)
+            self.series.optimizers.note(save.series, state)
             return written
         with save.awaited():
             self._await_neighbours(save)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import pickle
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 from ...checkpoint import state as states
@@ -40,15 +40,19 @@ def _of_the_gpu(state: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def undoing_loader_starts() -> Iterator[None]:
-    """A progress bar or Accelerate starts its DataLoader only at the first batch, after the states are put back."""
+def undoing_loader_starts(may_span_epochs: bool) -> Iterator[None]:
+    """A generator, a progress bar or Accelerate starts its DataLoader only after the states have been put back.
+
+    Where the batches span epochs, a loader that has an end is started again in an undisturbed run too.
+    """
     import torch
     from torch.utils.data import DataLoader
 
     start = DataLoader.__iter__
 
     def start_aside(loader: Any) -> Any:
-        with torch.random.fork_rng(devices=[]):
+        is_endless = loader.batch_sampler is not None and not isinstance(loader.batch_sampler, Sized)
+        with torch.random.fork_rng(devices=[], enabled=is_endless or not may_span_epochs):
             return start(loader)
 
     DataLoader.__iter__ = start_aside  # type: ignore[method-assign]
