@@ -48,7 +48,7 @@ STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": s
 
 CONFIGS = {"fork": {"start_method": "fork"}, "ours, with restarts": {"max_restarts": 1}}
 
-RELEASE = "712afa5"
+RELEASE = "2bf980c"
 RELEASE_CODE = ROOT / ".cache" / "release"
 
 

@@ -133,6 +133,8 @@ def fill_tensor(own: Any, value: Any, item: Item) -> Any:
 
 
 def is_fillable(own: Any) -> bool:
+    if states.is_scalar(own):
+        return False
     import numpy
 
     is_builtin = isinstance(own, numpy.ndarray | bytearray | list | dict | set | collections.deque)

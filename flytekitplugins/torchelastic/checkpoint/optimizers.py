@@ -26,7 +26,7 @@ def parameter_names(state: Mapping[Any, Any]) -> dict[Any, ParameterName]:
     import torch
 
     names = {}
-    for keys, module in states.leaves(state):
+    for keys, module in states.objects(state):
         if isinstance(module, torch.nn.Module):
             model = Model(module)
             for name, parameter in module.named_parameters():

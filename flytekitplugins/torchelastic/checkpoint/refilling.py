@@ -25,6 +25,8 @@ class Refiller:
 
     def fill(self, own: Any, copy: Any) -> Any:
         """Returns `own` if it is of a kind that can be filled, and otherwise the copy."""
+        if states.is_collection(own):
+            return filling.fill(own, copy)
         if type(own) is type(copy) and (generators.is_generator(own) or _have_attributes(own, copy)):
             return self._fill_part(own, copy)
         return filling.fill(own, copy)

@@ -94,7 +94,7 @@ def _attribute(value: Any, name: str) -> Any:
 def is_collection(value: Any) -> bool:
     if type(value) in _BUILT_IN_CONTAINERS:
         return True
-    if not isinstance(value, Mapping | list | tuple) or is_stateful(value):
+    if type(value) in _SCALARS or not isinstance(value, Mapping | list | tuple) or is_stateful(value):
         return False
     return isinstance(value, dict | list | tuple) or _can_be_read(value)
 
@@ -141,6 +141,8 @@ def attributes(value: Any) -> dict[str, Any]:
 
 def is_container(value: Any) -> bool:
     """Whether it is saved child by child. A struct is only if it holds something that must be filled in place."""
+    if type(value) in _SCALARS:
+        return False
     return is_collection(value) or (is_struct(value) and any(map(_must_be_filled, _values_inside(value))))
 
 
@@ -187,6 +189,7 @@ def children(value: Any) -> dict[Any, Any]:
 def leaves(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
     if not is_container(value):
         yield keys, value
+        return
     for key, child in children(value).items():
         yield from leaves(child, (*keys, key))
 
@@ -195,7 +198,8 @@ def descendants(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
     """Yields all that is in nested collections, the inner collections too."""
     for key, child in children(value).items() if is_collection(value) else ():
         yield (*keys, key), child
-        yield from descendants(child, (*keys, key))
+        if type(child) not in _SCALARS:
+            yield from descendants(child, (*keys, key))
 
 
 def objects(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
@@ -209,6 +213,8 @@ def objects(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
 
 def is_object(value: Any) -> bool:
     """Whether its state is saved, and not the value itself."""
+    if type(value) in _SCALARS or type(value) in _BUILT_IN_CONTAINERS:
+        return False
     import torch
 
     return is_stateful(value) or isinstance(value, torch.Generator)
@@ -217,7 +223,7 @@ def is_object(value: Any) -> bool:
 def has_tensors_or_objects(value: Any) -> bool:
     import torch
 
-    return any(torch.is_tensor(leaf) or is_object(leaf) for _, leaf in leaves(value))
+    return any(torch.is_tensor(leaf) or is_object(leaf) for _, leaf in leaves(value) if type(leaf) not in _SCALARS)
 
 
 def make_tuple(kind: Any, values: Iterable[Any]) -> tuple:
