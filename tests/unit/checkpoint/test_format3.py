@@ -24,9 +24,13 @@ def test_our_wrappers_are_taken_off(released, step):
 
 
 def test_models_that_were_pickled_with_their_holders_are_filled(released):
-    fresh, expected = [training(0), training(0)], snapshot(training(3))
+    def trained(model, optimizer):
+        """Each version of torch has other settings."""
+        return snapshot([model, optimizer.state_dict()["state"]])
+
+    fresh, expected = [training(0), training(0)], trained(*training(3))
     released(series="objects").load({"run": Run(*fresh[0]), "learners": [Learner(*fresh[1])]})
-    assert same(snapshot(fresh), [expected, expected])
+    assert all(same(trained(*each), expected) for each in fresh)
     released(series="objects").load(loaded := {})
     assert type(loaded["run"]) is Run and same(snapshot(loaded["learners"][0].network), expected[0])
 

@@ -25,12 +25,12 @@ def with_nan(node, state, name="round-1"):
 def test_one_nan_is_found_at_any_place_and_no_other_number_is_taken_for_one(node, dtype):
     largest = torch.finfo(dtype).max
     infinity = largest if dtype is torch.float8_e4m3fn else torch.inf
-    clean = torch.tensor([largest, -largest, infinity, -infinity, -0.0] * 60_001, dtype=torch.float64).to(dtype)
-    assert with_nan(node, {"x": nn.Parameter(clean)}) == []
+    clean = torch.tensor([largest, -largest, infinity, -infinity, -0.0] * 60_001, dtype=torch.float64)
+    assert with_nan(node, {"x": nn.Parameter(clean.to(dtype))}) == []
     for place, value in [(0, torch.nan), (2**18, -torch.nan), (-1, torch.nan)]:
         spoilt = clean.clone()
         spoilt[place] = value
-        assert with_nan(node, {"x": nn.Parameter(spoilt)}, f"at-{place}") == ["x"]
+        assert with_nan(node, {"x": nn.Parameter(spoilt.to(dtype))}, f"at-{place}") == ["x"]
 
 
 def test_only_parameters_count_however_the_model_is_given(node):
