@@ -175,7 +175,8 @@ def test_a_local_run_listens_on_loopback_only(elastic, nnodes):
         dist.init_process_group("gloo")
         dist.barrier()
         agent = psutil.Process().parent().parent()
-        tree = {each.pid for each in [agent, *agent.children(recursive=True)]}
+        # An earlier test's MinIO lives on for the session, as a child of the same process.
+        tree = {each.pid for each in [agent, *agent.children(recursive=True)] if each.name() != "minio"}
         found = [each.laddr.ip for each in psutil.net_connections() if each.status == "LISTEN" and each.pid in tree]
         dist.barrier()
         return found

@@ -164,6 +164,7 @@ def test_an_export_that_races_the_deletion_says_so_too(saving, tmp_path, mocker)
     assert "keep_checkpoints" in said and "damaged" not in said
 
 
+@pytest.mark.slow
 def test_export_writes_a_file_or_a_folder_to_a_blob_store(attempt, node, s3, tmp_path, monkeypatch):
     for name, value in s3.environment.items():
         monkeypatch.setenv(name, value)

@@ -138,10 +138,11 @@ def test_tensors_that_differ_are_refused_at_the_first_save_if_the_job_can_resize
     assert ("different values for rows, which may be shards" in said) == is_refused
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(pytest.importorskip("torch").__version__ < "2.8", reason="no flight recorder for gloo")
 @pytest.mark.parametrize(
     ("config", "saved"),
-    [({"nnodes": 2}, "{'model': model}"), pytest.param({"nproc_per_node": 2}, "__file__", marks=pytest.mark.slow)],
+    [({"nnodes": 2}, "{'model': model}"), ({"nproc_per_node": 2}, "__file__")],
 )
 def test_a_save_by_rank_0_alone_ends_the_round_and_says_why(saving, config, saved):
     body = f"""

@@ -58,7 +58,11 @@ TRAINING = """
 """
 
 
-@pytest.mark.parametrize("wrapping", range(3), ids=["a loader", "in a progress bar", "in a generator"])
+@pytest.mark.parametrize(
+    "wrapping",
+    [0, *(pytest.param(each, marks=pytest.mark.slow) for each in (1, 2))],
+    ids=["a loader", "in a progress bar", "in a generator"],
+)
 def test_a_job_that_is_struck_three_times_ends_bit_for_bit_as_a_calm_one(saving, capfd, wrapping):
     work = saving(IMPORTS + TRAINING, "list[float]", "is_struck: bool, wrapping: int", nnodes=2, max_restarts=3)
     calm = work(is_struck=False, wrapping=wrapping)
@@ -165,6 +169,7 @@ def test_mistakes_are_refused_before_the_first_step(saving):
     assert saving(IMPORTS + body)() == 2
 
 
+@pytest.mark.slow
 def test_a_fallback_goes_on_at_any_size_and_its_random_states_are_no_part_of_the_state(saving, capfd):
     body = """
     dist.init_process_group("gloo")

@@ -87,9 +87,10 @@ def frame(dtype: Any, shape: Sequence[int]) -> tuple[bytes, bytes]:
     """What the writer puts before and after the data of such a tensor. With that, a save is one copy of the data."""
     import torch
 
-    # Where the archive has a checksum of the data, all nodes must arrive at the same.
-    make = torch.empty if hasattr(torch.serialization, "set_crc32_options") else torch.zeros
-    tensor = make(shape, dtype=dtype, device="cpu")
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    if not hasattr(torch.serialization, "set_crc32_options"):
+        # The archive then has a checksum of the data, and all nodes must arrive at the same.
+        as_bytes(tensor).zero_()
     before, after = _written(tensor)
     return before, after
 

@@ -35,6 +35,7 @@ def test_models_that_were_pickled_with_their_holders_are_filled(released):
     assert type(loaded["run"]) is Run and same(snapshot(loaded["learners"][0].network), expected[0])
 
 
+@pytest.mark.slow
 def test_8_bit_moments_come_back_as_such(released):
     pytest.importorskip("torchao")
     released(series="8-bit").load(fresh := eight_bit_training(0))

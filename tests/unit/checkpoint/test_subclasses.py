@@ -44,6 +44,7 @@ def test_a_plain_model_takes_the_values_and_one_of_another_class_is_refused(node
     assert same(snapshot(other), before)
 
 
+@pytest.mark.slow
 def test_an_8_bit_optimizer_goes_on_as_it_would_have(node):
     pytest.importorskip("torchao")
     saved, fresh = eight_bit_training(3), eight_bit_training(0)
@@ -57,6 +58,7 @@ def test_an_8_bit_optimizer_goes_on_as_it_would_have(node):
     assert fresh["model"].weight.equal(saved["model"].weight)
 
 
+@pytest.mark.slow
 def test_8_bit_shards_are_cut_and_joined_in_their_class_or_else_keep_their_values(node):
     pytest.importorskip("torchao")
     from torch.distributed.tensor import DTensor, Shard, init_device_mesh
@@ -110,6 +112,7 @@ def dynamic_model(seed):
     return torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(32, 32)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("library", "make"), [("torchao", float8_model), ("bitsandbytes", four_bit_model), ("torch", dynamic_model)]
 )
