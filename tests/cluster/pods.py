@@ -81,7 +81,8 @@ class Pods:
         self._cluster.kubectl("delete", "pod", self.name(index))
 
     def finish(self, index=0):
+        """Only the test's own limit ends the wait, as a busy machine trains many times slower."""
         self._cluster.kubectl(
-            "wait", f"pod/{self.name(index)}", "--for=jsonpath={.status.phase}=Succeeded", "--timeout=150s"
+            "wait", f"pod/{self.name(index)}", "--for=jsonpath={.status.phase}=Succeeded", "--timeout=1h"
         )
         return self._attempt.read()

@@ -47,10 +47,10 @@ def test_a_real_out_of_memory_kill_is_named(node, elastic, tmp_path):
 def test_two_pods_train_together_through_the_deletion_of_each(node, tmp_path):
     with Pods(node, Attempt(tmp_path, digits.train, {"epochs": 25, "data": None})) as pods:
         pods.start(1, 0)
-        wait_until(lambda: "Stored the checkpoint" in pods.log(0), "the first epoch")
+        wait_until(lambda: "Stored the checkpoint" in pods.log(0), "the first epoch", 300)
         pods.delete(1)
         pods.start(1)
-        wait_until(lambda: "test accuracy" in pods.log(0).partition("Loaded the")[2], "training to resume")
+        wait_until(lambda: "test accuracy" in pods.log(0).partition("Loaded the")[2], "training to resume", 300)
         pods.delete(0)
         assert pods.start(0).finish(1).outputs["accuracy"] >= 0.97
         assert "Loaded the" in pods.log(0) and "epoch 1/25" not in pods.log(0)
