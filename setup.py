@@ -57,6 +57,7 @@ setup(
         ],
         "dev": [
             "bitsandbytes",
+            "datasets",
             "flytekitplugins-kfmpi<2",
             "import-linter",
             "hydra-core",

@@ -1,7 +1,6 @@
 """Whatever was saved loads equal into a fresh state, or is refused with nothing changed."""
 
 import collections
-import copy
 import itertools
 import random
 
@@ -340,19 +339,6 @@ def test_parameters_that_differed_go_back_to_their_ranks_and_to_no_other_world_s
     node.checkpoint(1, 3).load({"model": fresh["model"]})
     assert same(snapshot(fresh["model"]), snapshot(saved[0]["model"]))
     assert "values for model.1.running_mean" in capfd.readouterr().err
-
-
-@pytest.mark.parametrize("as_dict", [False, True])
-def test_a_loader_at_another_world_size_gets_a_warning_though_its_ranks_were_level(node, capfd, as_dict):
-    loaders = pytest.importorskip("torchdata.stateful_dataloader")
-    loader = loaders.StatefulDataLoader(range(20), batch_size=2)
-    next(iter(loader))
-    state = {"loader": loader.state_dict() if as_dict else loader}
-    node.save(state, state)
-    node.checkpoint(0, 2).load(copy.copy(state))
-    assert "WARNING" not in capfd.readouterr().err
-    node.checkpoint(0, 3).load(state)
-    assert "loader says how far each of 2 rank(s) had read at step 1. With 3," in capfd.readouterr().err
 
 
 def test_a_key_that_only_another_rank_saved_changes_none_of_this_ranks_own(node):

@@ -11,6 +11,7 @@ from .errors import ElasticError, RetryableError, WorkerError
 from .flyte import _lightning, _transformers, checkpoint_type, lightning_best, lightning_resume, transformers_position  # noqa: F401
 from .flyte.checkpoints import get_checkpoint, list_checkpoints
 from .steps import Steps
+from .worker.loader import ElasticLoader
 from .worker.reporting import report
 from .worker.sampler import ElasticSampler
 from .worker.saving import save_checkpoint
@@ -22,6 +23,7 @@ __all__ = [
     "CleanPodPolicy",
     "Elastic",
     "ElasticError",
+    "ElasticLoader",
     "ElasticSampler",
     "RetryableError",
     "RunPolicy",

@@ -18,6 +18,7 @@ from .core.text import redact
 from .flyte import checkpoints
 from .worker import fatal, saving
 from .worker.checkpoints import random_states
+from .worker.loader import ElasticLoader
 from .worker.reporting import report
 from .worker.stopping import should_stop
 
@@ -70,7 +71,7 @@ class Steps:
         self.state = state
         self._first_keys = set(state)
         if self._saver:
-            preview.check(state)
+            preview.check(state, self._saver.can_resize)
             self._saver.series.claim_for_steps(series)
         else:
             say_once("Steps is used outside an elastic task, so it only counts, and stores nothing.")
@@ -139,7 +140,16 @@ class Steps:
                 f"Steps.over: batches is of type {type(batches).__name__}, not an iterable. "
                 "For example: steps.over(DataLoader(data, batch_sampler=sampler))"
             )
+        if self._saver and isinstance(batches, ElasticLoader) and not self._is_in_state(batches):
+            raise ValueError(
+                "Steps.over: the ElasticLoader is not in the state, so each round would begin with the first batch. "
+                'For example: Steps({"model": model, "optimizer": optimizer, "loader": loader}, ...)'
+            )
         return _StepsWithBatches(self, batches)
+
+    def _is_in_state(self, loader: ElasticLoader) -> bool:
+        """An object that holds it in its own `state_dict` has asked for its state when that was checked."""
+        return loader._has_given_state or any(each is loader for _, each in states.objects(self.state))
 
     def finish(self) -> None:
         """Makes this step the last, as for early stopping. All ranks call it. Later rounds then make no step."""

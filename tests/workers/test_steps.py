@@ -275,7 +275,7 @@ def test_a_bad_argument_is_named_with_an_example(options, error, message):
 )
 def test_what_could_not_be_saved_or_restored_is_found_in_the_fresh_state(make, message):
     with pytest.raises(ValueError, match=message):
-        preview.check({"x": make()})
+        preview.check({"x": make()}, can_resize=False)
 
 
 def test_an_object_with_no_state_yet_and_a_models_own_state_dict_pass():
@@ -286,4 +286,4 @@ def test_an_object_with_no_state_yet_and_a_models_own_state_dict_pass():
             return self.position
 
     model, optimizer = training(0)
-    assert preview.check({"reader": Reader(), "model": model.state_dict(), "optimizer": optimizer}) is None
+    assert preview.check({"reader": Reader(), "model": model.state_dict(), "optimizer": optimizer}, False) is None

@@ -98,7 +98,7 @@ class ProcessLauncher:
                 local_ranks=self.node.workers,
                 folder=self.folder,
                 stores_every_save=self.settings.upload_interval is None,
-                can_resize=self.settings.can_resize,
+                allowed_nodes=list(self.settings.allowed_nodes),
             )
             owes_result = rank == 0 and self.setup.has_outputs
             environment = self._environment(round_, store_host, local_rank)

@@ -86,10 +86,10 @@ def _view_of(tensor: Any) -> Hashable:
 
 
 class Flattened:
-    def __init__(self, state: Mapping[Any, Any], ranks: int) -> None:
+    def __init__(self, state: Mapping[Any, Any], ranks: int, can_resize: bool) -> None:
         from torch.distributed.checkpoint import DefaultSavePlanner
 
-        unwrapped = Unwrapped(state)
+        unwrapped = Unwrapped(state, can_resize)
         self._ranks = ranks
         self._roles = unwrapped.roles
         self.weights = unwrapped.weights

@@ -168,24 +168,31 @@ class Checkpoint(SerializableType):
             try:
                 restorer, sources = self._plan(reader, fresh, reads_steps)
                 sources.check_joins()
+                if is_resize := self._is_resize(state, sources):
+                    restorer.check_loaders()
                 restorer.restore(reader.fetch(restorer.files()))
             except Mismatch as error:
                 raise ValueError(self._misfit(error)) from error.__cause__
         self._parameter_names.update(fresh.parameter_names)
         users = [name for name in sources.differing if not name.startswith(STEPS_KEY)]
         self._warn_of_differences(users, sources.is_same_layout)
-        self._warn_of_loaders(list(restorer.loaders))
+        if is_resize and restorer.loaders:
+            self._warn_of_loaders(list(restorer.loaders))
         return StepsValues(restorer.steps_values(), sources.differing, sources.is_same_layout)
 
+    def _is_resize(self, state: Mapping[str, Any], sources: Sources) -> bool:
+        """Outside a job, an export or an empty dict only looks at what was saved, and no training goes on from it."""
+        if self._storage.ranks:
+            return not sources.is_same_layout
+        return self._stored.ranks > 1 and bool(state) and not sources.joins_ranks
+
     def _warn_of_loaders(self, names: list[str]) -> None:
-        ranks = max(self._storage.ranks, 1)
-        if names and ranks != self._stored.ranks:
-            self._storage.warn(
-                f"loaders {self._key}",
-                f"{text.listing(names, 4)} says how far each of {self._stored.ranks} rank(s) had read at step "
-                f"{self._stored.step}. With {ranks}, samples are skipped or repeated until the epoch ends, unless it "
-                "deals them out anew by itself.",
-            )
+        self._storage.warn(
+            f"loaders {self._key}",
+            f"{text.listing(names, 4)} had one position on all {self._stored.ranks} rank(s) at step "
+            f"{self._stored.step}. With {max(self._storage.ranks, 1)}, that is right if it counts the whole job's "
+            "samples or deals them out anew, as LitData and MosaicML do, and wrong if it counts a rank's.",
+        )
 
     def _plan(self, reader: Reader, fresh: FreshState, reads_steps: bool) -> tuple[Restorer, Sources]:
         own = reader.own_manifest()

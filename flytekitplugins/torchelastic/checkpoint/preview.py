@@ -10,6 +10,7 @@ from . import optimizers
 from . import state as states
 from .filling import ON_META
 from .flattening import Flattened
+from .objects import loaders
 
 # By keys that only such a state has.
 _STATE_DICTS = {
@@ -18,7 +19,7 @@ _STATE_DICTS = {
 }
 
 
-def check(state: Mapping[Any, Any]) -> None:
+def check(state: Mapping[Any, Any], can_resize: bool) -> None:
     """Raises `ValueError`. It copies no tensor."""
     import torch
 
@@ -32,10 +33,12 @@ def check(state: Mapping[Any, Any]) -> None:
     for keys, value in states.objects(state):
         if isinstance(value, torch.nn.Module) and any(each.is_meta for each in value.parameters()):
             raise ValueError(f"The state's {states.flat_name(keys)} {ON_META}.")
+        if can_resize and loaders.counts_for_one_rank(value):
+            raise loaders.refusal_of_save(states.flat_name(keys))
     for key, value in state.items():
         if all(_has_state_yet(each) for _, each in states.objects(value)):
             # For one rank, no tensor is hashed.
-            Flattened({key: value}, ranks=1)
+            Flattened({key: value}, ranks=1, can_resize=can_resize)
     states.top_level_names(state)
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from . import state as states
 from .fresh import FreshState
 from .manifest import Item, Role
 from .models import Model
-from .objects import generators
+from .objects import generators, loaders
 from .pairing import Pairing, setting_names
 from .refilling import Refiller
 from .saved import Mismatch, MissingKey, Saved, Sources
@@ -51,11 +51,12 @@ class Restorer:
     def __init__(self, fresh: FreshState, sources: Sources, reads_steps: bool) -> None:
         """`reads_steps`: whether what `Steps` keeps for itself is wanted too."""
         self._fresh = fresh
+        self._sources = sources
         self._targets = Targets((lambda _: "cpu") if sources.joins_ranks else functools.cache(fresh.device_for))
         self._seen: dict[int, tuple[Any, Saved]] = {}
         self._trials: list[tuple[Model, str, Finish]] = []
-        self.loaders: dict[str, None] = {}
-        """The names of the values that say how far a rank has read."""
+        self.loaders: dict[str, bool] = {}
+        """The names of the values that say how far the data has been read, and whether that is one rank's count."""
         state = fresh.state
         saved = {key: sources.saved(key) for key in state or _top_level_keys(sources)}
         if missing := [repr(key) for key, each in saved.items() if not each]:
@@ -65,6 +66,15 @@ class Restorer:
         of_steps = sources.saved(states.STEPS_KEY)
         self.steps_values: Finish = self._plan(ABSENT, of_steps, _OBJECTS) if reads_steps and of_steps else dict
         self._targets.plan(taken=self._seen.keys())
+
+    def check_loaders(self) -> None:
+        """At another world size, a position that is one rank's own would have samples skipped and repeated."""
+        for name, is_one_ranks in self.loaders.items():
+            if is_one_ranks or any(_is_within(each, name) for each in self._sources.differing):
+                raise Mismatch(
+                    f"its {name} says how far each rank had read, and at this world size or mesh some samples would be "
+                    f"skipped and others repeated. Load it as it was saved, or leave that key out. {loaders.ADVICE}"
+                )
 
     def files(self) -> list[str]:
         return self._targets.files()
@@ -120,11 +130,13 @@ class Restorer:
     def _plan_container(self, own: Any, saved: Saved, rules: _Rules) -> Finish:
         is_struct = rules.is_filled and states.is_struct(own)
         mine = states.attributes(own) if is_struct else states.children(own)
+        if loaders.PARTS_KEY in saved.keys:
+            return self._plan_parts(mine, saved)
         saved, keys = selecting.for_container(saved, mine, rules.is_filled)
         container = saved.container
         assert container
-        if _torch.LOADER_STATE_KEYS.intersection(keys):
-            self.loaders[saved.name] = None
+        if loaders.is_torchdatas_state(keys):
+            self.loaders[saved.name] = True
         finishes = {key: self._plan(mine.get(key, ABSENT), saved.child(key), rules) for key in keys}
         is_mapping = isinstance(container.shell, Mapping)
         if is_struct:
@@ -149,6 +161,19 @@ class Restorer:
             return container.filled_with(values)
 
         return finish
+
+    def _plan_parts(self, own: Mapping[Any, Any], saved: Saved) -> Finish:
+        """An `ElasticLoader` gets the position of each of its parts from whichever rank had that part."""
+        if not own or not own.keys() <= set(saved.keys):
+            saved.sources.require_all()
+        keys = [key for key in saved.keys_of_all_ranks if key in own or not own]
+        finishes = self._plan_each(saved, keys)
+        for key in keys:
+            # The ranks of one replica have the same parts, and any of their pickles will do.
+            saved.sources.differing.pop(saved.child(key).name, None)
+        # An object that holds the loader follows a resize as the loader does.
+        self.loaders = {name: each for name, each in self.loaders.items() if not _is_within(saved.name, name)}
+        return lambda: _finish_each(finishes)
 
     def _plan_item(self, own: Any, saved: Saved, rules: _Rules) -> Finish:
         import torch
@@ -191,8 +216,8 @@ class Restorer:
             raise Mismatch(
                 f"its {saved.name} has {text.listing(list(map(repr, saved.keys)), 3)}, and this is an optimizer"
             )
-        if isinstance(own, Iterable) and not isinstance(own, Mapping):
-            self.loaders[saved.name] = None
+        if loaders.is_loader(own):
+            self.loaders[saved.name] = loaders.counts_for_one_rank(own)
         inner = self._plan(self._fresh.state_of(own), saved, _OBJECTS)
 
         def finish() -> Any:
@@ -267,6 +292,10 @@ class Restorer:
 
     def _plan_each(self, saved: Saved, keys: list[Any]) -> dict[Any, Finish]:
         return {key: self._plan(ABSENT, saved.child(key), _OBJECTS) for key in keys}
+
+
+def _is_within(name: str, outer: str) -> bool:
+    return f"{name}.".startswith(f"{outer}.")
 
 
 def _finish_each(finishes: Mapping[Any, Finish]) -> dict[Any, Any]:

@@ -11,7 +11,7 @@ from . import optimizers
 from . import state as states
 from .manifest import Role
 from .models import Model
-from .objects import pickled
+from .objects import loaders, pickled
 from .state import Keys, flat_name
 
 _MOST_ITEMS_OF_A_LIST = 32
@@ -62,7 +62,8 @@ def _has_many_records(value: Any, keys: Keys) -> bool:
 class Unwrapped:
     """`plain` is the state. The rest is what a save and a load need to know of its objects, by their flat names."""
 
-    def __init__(self, state: Mapping[Any, Any]) -> None:
+    def __init__(self, state: Mapping[Any, Any], can_resize: bool) -> None:
+        self._can_resize = can_resize
         self.roles: dict[str, Role] = {}
         self.weights: set[str] = set()
         """The parameters, and what is likely one in a model's `state_dict()`."""
@@ -94,6 +95,8 @@ class Unwrapped:
 
         if states.is_scalar(value):
             return value
+        if self._can_resize and isinstance(value, dict) and loaders.is_torchdatas_state(value):
+            raise loaders.refusal_of_save(flat_name(keys))
         if owner is _Owner.USER and states.is_object(value):
             state = self._state_of(value, keys)
             if isinstance(value, torch.nn.Module):
@@ -146,6 +149,8 @@ class Unwrapped:
         import torch
 
         name = flat_name(keys)
+        if self._can_resize and loaders.counts_for_one_rank(value):
+            raise loaders.refusal_of_save(name)
         if kind := torch_class(value):
             self.classes[name] = kind
         if optimizers.is_zero(value):

@@ -100,8 +100,8 @@ class Writer:
         self._turn = local_rank / local_ranks
         self._maps: dict[int, MappedFile] = {}
 
-    def write_state(self, checkpoint: str, state: Mapping[str, Any]) -> WrittenState:
-        flattened = Flattened(state, self._ranks)
+    def write_state(self, checkpoint: str, state: Mapping[str, Any], can_resize: bool = False) -> WrittenState:
+        flattened = Flattened(state, self._ranks, can_resize)
         packs = _packs(list(flattened.values.values()), flattened.manifest.items)
         files = {digest(" ".join(value.identity for value in pack)) + ".distcp": pack for pack in packs}
         for name, pack in files.items():

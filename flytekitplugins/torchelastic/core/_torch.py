@@ -27,8 +27,8 @@ CHECKPOINTED_ATTRIBUTE = "_checkpoint_wrapped_module"
 WRAPPER_ATTRIBUTES = ("module", "_orig_mod", CHECKPOINTED_ATTRIBUTE)
 """Where DDP, `torch.compile` and activation checkpointing keep the module that they wrap."""
 EXTRA_STATE = "_extra_state"
-LOADER_STATE_KEYS = {"_num_yielded", "_snapshot"}
-"""The state of torchdata's loader has one of them."""
+TORCHDATA_STATE_KEY = "_iterator_finished"
+"""The state of torchdata's loader has it, with workers and without."""
 _WAITING_FILES = tuple(os.path.join("torch", "distributed", name) for name in ("distributed_c10d.py", "rendezvous.py"))
 _WAITING_FOLDERS = [
     os.path.join("", "torch", *name.split("."), "") for name in ("distributed", "autograd", "nn.parallel")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 REMINDER_INTERVAL = 30.0
@@ -38,8 +39,8 @@ class Settings:
     upload_interval: float | None = None
     node_counts: tuple[int, ...] = ()
     """Empty if a round may have any number from the minimum to the maximum."""
-    can_resize: bool = False
-    """Whether the config allows several sizes, even if this is a local run, which keeps one."""
+    allowed_nodes: Sequence[int] = ()
+    """The numbers of nodes that the config allows, even if this is a local run, which keeps one."""
     grace: float = 30
     shares_store: bool = True
     """Whether the controller serves the workers' store. Otherwise rank 0 does."""

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ..checkpoint.objects.loaders import keeps_its_place
 from ..core import text
 from . import _lightning, callbacks, lightning_hooks, training_state
 from .lightning_record import Recorder, attribute_owners, file_name, samples_a_batch, score_keepers
@@ -173,7 +174,7 @@ class Resume:
 
     @property
     def _has_stateful_loaders(self) -> bool:
-        return bool(self._loader_states) and all(map(_keeps_its_place, self._loop.loaders))
+        return bool(self._loader_states) and all(map(keeps_its_place, self._loop.loaders))
 
     def _load_loaders_between_epochs(self) -> None:
         if not self._has_stateful_loaders:
@@ -243,12 +244,3 @@ class Resume:
         self._loop.continue_logged_sums(self._stack, self._own.get("logged sums", {}))
         training_state.set_metric_states(self._model, self._own.get("metric states", {}))
         self._restore_random_states("now")
-
-
-def _keeps_its_place(loader: Any) -> bool:
-    """TorchData reads a stream that has no state up to its place, and counts those batches twice in its next state."""
-    import torch
-
-    if hasattr(loader, "next_iter_state") and isinstance(loader.dataset, torch.utils.data.IterableDataset):
-        return hasattr(loader.dataset, "load_state_dict")
-    return hasattr(loader, "load_state_dict")

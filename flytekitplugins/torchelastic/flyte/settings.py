@@ -56,7 +56,7 @@ def make_settings(
         keep_checkpoints=config.keep_checkpoints,
         upload_interval=cast("float | None", config.upload_interval),
         node_counts=node_counts,
-        can_resize=len(set(node_counts or (low, high))) > 1,
+        allowed_nodes=node_counts or range(low, high + 1),
         grace=Settings.grace if grace is None else grace,
         shares_store=environment.get("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") != "1",
         in_pod=in_pod(ctx),

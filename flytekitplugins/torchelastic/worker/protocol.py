@@ -32,7 +32,7 @@ class Assignment(Message):
     folder: Path
     """The node's ranks share it for the round."""
     stores_every_save: bool = True
-    can_resize: bool = False
+    allowed_nodes: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

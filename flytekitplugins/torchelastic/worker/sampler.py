@@ -58,7 +58,7 @@ class ElasticSampler:
         self._start = _whole_number("start", start, 100, least=0)
         self._shuffle = bool(shuffle)
         self._seed = _whole_number("seed", seed, 0)
-        replicas, own_rank = _place(num_replicas, rank)
+        replicas, own_rank = place_among_replicas("ElasticSampler", num_replicas, rank)
         if self._global_size < replicas:
             raise ValueError(
                 f"ElasticSampler: global_batch_size={global_batch_size!r} is smaller than the {replicas} replicas, so "
@@ -111,14 +111,14 @@ def _whole_number(field: str, value: Any, example: int, least: int | None = None
     return whole_number("ElasticSampler", value, field, example, least)
 
 
-def _place(num_replicas: int | None, rank: int | None) -> tuple[int, int]:
-    """The number of replicas, and this rank's place among them."""
+def place_among_replicas(caller: str, num_replicas: int | None, rank: int | None) -> tuple[int, int]:
+    """Returns the number of replicas, and this rank's place among them."""
     default_replicas, default_rank = _place_in_world()
-    replicas = _whole_number("num_replicas", default_replicas if num_replicas is None else num_replicas, 2, least=1)
-    own_rank = _whole_number("rank", default_rank if rank is None else rank, 0, least=0)
+    replicas = whole_number(caller, default_replicas if num_replicas is None else num_replicas, "num_replicas", 2, 1)
+    own_rank = whole_number(caller, default_rank if rank is None else rank, "rank", 0, least=0)
     if own_rank >= replicas:
         raise ValueError(
-            f"ElasticSampler: rank={own_rank} is not below num_replicas={replicas}. For a subgroup give both. "
+            f"{caller}: rank={own_rank} is not below num_replicas={replicas}. For a subgroup give both. "
             "For example: num_replicas=group.size(), rank=group.rank()"
         )
     return replicas, own_rank

@@ -78,6 +78,8 @@ class Saver:
         self.seconds = 0.0
         """For how long saves have blocked."""
         self.stores_every_save = assignment.stores_every_save
+        self.allowed_ranks = [nodes * assignment.local_ranks for nodes in assignment.allowed_nodes]
+        self.can_resize = len(self.allowed_ranks) > 1
         self._assignment = assignment
         self._channel = channel
         self._calls = calls
@@ -200,7 +202,7 @@ class Saver:
             step_read=self._steps_read.setdefault(series, self.storage.steps_read.get(series)),
             has_loaded=series in self.storage.loaded,
             habits=habits,
-            digests=shards.digests_to_compare(written.manifest) if self._assignment.can_resize else {},
+            digests=shards.digests_to_compare(written.manifest) if self.can_resize else {},
         )
         self._channel.send(SaveCopied(save.number, own, written.parameters))
 
@@ -210,7 +212,7 @@ class Saver:
         if state is None:
             return None
         if isinstance(state, Mapping):
-            written = self._writer.write_state(checkpoint, state)
+            written = self._writer.write_state(checkpoint, state, self.can_resize)
             self.series.optimizers.note(save.series, state)
             return written
         with save.awaited():

@@ -54,11 +54,15 @@ def digest_of(generator: Any) -> str:
 
 def reseed(generator: Any, step: int) -> Any:
     """Seeds it from its present state and the step. Ranks whose generators were equal stay so, and others differ."""
-    seed = int(digest(f"{digest_of(generator)} {step}"), 16) % 2**32
-    if hasattr(generator, "manual_seed"):
-        generator.manual_seed(seed)
-    elif hasattr(generator, "seed"):
-        generator.seed(seed)
-    else:
-        set_state(generator, type(generator.bit_generator)(seed).state)
+    seed(generator, f"{digest_of(generator)} {step}")
     return generator
+
+
+def seed(generator: Any, words: str) -> None:
+    number = int(digest(words), 16) % 2**32
+    if hasattr(generator, "manual_seed"):
+        generator.manual_seed(number)
+    elif hasattr(generator, "seed"):
+        generator.seed(number)
+    else:
+        set_state(generator, type(generator.bit_generator)(number).state)

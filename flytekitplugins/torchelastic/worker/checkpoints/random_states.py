@@ -15,6 +15,8 @@ from ...checkpoint.objects import generators
 KEY = "random"
 _at_start: dict[str, str] = {}
 """The digest of each generator before the user's code ran."""
+_asides = 0
+"""Above 0 while the generators have the states of a stream's part, and not the rank's."""
 
 
 def _on_the_host() -> dict[str, Any]:
@@ -26,6 +28,34 @@ def _on_the_host() -> dict[str, Any]:
 
 def note_start() -> None:
     _at_start.update({name: generators.digest_of(each) for name, each in _on_the_host().items()})
+
+
+def host_states() -> dict[str, Any]:
+    return {name: generators.state_of(each) for name, each in _on_the_host().items()}
+
+
+def set_host_states(found: Mapping[str, Any]) -> None:
+    for name, generator in _on_the_host().items():
+        generators.set_state(generator, found[name])
+
+
+def seed_host(words: str) -> None:
+    for generator in _on_the_host().values():
+        generators.seed(generator, words)
+
+
+@contextlib.contextmanager
+def set_aside() -> Iterator[None]:
+    """What the block seeds or draws leaves the rank's states as they were. `torch.manual_seed` seeds the GPU too."""
+    global _asides
+    before = [(each, generators.state_of(each)) for each in (_on_the_host() | _of_the_gpu({})).values()]
+    _asides += 1
+    try:
+        yield
+    finally:
+        _asides -= 1
+        for generator, state in before:
+            generators.set_state(generator, state)
 
 
 def _of_the_gpu(state: Mapping[Any, Any]) -> dict[str, Any]:
@@ -52,7 +82,7 @@ def undoing_loader_starts(may_span_epochs: bool) -> Iterator[None]:
 
     def start_aside(loader: Any) -> Any:
         is_endless = loader.batch_sampler is not None and not isinstance(loader.batch_sampler, Sized)
-        with torch.random.fork_rng(devices=[], enabled=is_endless or not may_span_epochs):
+        with torch.random.fork_rng(devices=[], enabled=not _asides and (is_endless or not may_span_epochs)):
             return start(loader)
 
     DataLoader.__iter__ = start_aside  # type: ignore[method-assign]

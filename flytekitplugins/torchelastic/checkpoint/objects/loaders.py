@@ -1,0 +1,45 @@
+"""What a save and a load know about data loaders, whose positions may or may not hold at another world size."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from ...core import _torch
+
+PARTS_KEY = "elastic_loader_parts"
+"""Marks the state of an `ElasticLoader`. Its other keys are the numbers of the parts that the rank had."""
+ADVICE = "Use ElasticLoader for a stream, or ElasticSampler for an indexed data set"
+
+
+def is_loader(value: Any) -> bool:
+    """Whether an object with a `state_dict` is a loader, a sampler or a stream."""
+    return isinstance(value, Iterable) and not isinstance(value, Mapping)
+
+
+def is_torchdatas_state(keys: Collection[Any]) -> bool:
+    return _torch.TORCHDATA_STATE_KEY in keys
+
+
+def counts_for_one_rank(value: Any) -> bool:
+    """Whether it is torchdata's loader, or a Hugging Face stream that has been split by node."""
+    packages = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
+    if "datasets" in packages:
+        return getattr(value, "_distributed", None) is not None
+    return "torchdata" in packages and hasattr(value, "next_iter_state")
+
+
+def keeps_its_place(loader: Any) -> bool:
+    """TorchData reads a stream that has no state up to its place, and counts those batches twice in its next state."""
+    import torch
+
+    if hasattr(loader, "next_iter_state") and isinstance(loader.dataset, torch.utils.data.IterableDataset):
+        return hasattr(loader.dataset, "load_state_dict")
+    return hasattr(loader, "load_state_dict")
+
+
+def refusal_of_save(name: str) -> ValueError:
+    return ValueError(
+        f"The state's {name} says how far one rank has read. This job can resize, and would then skip some samples "
+        f"and repeat others. {ADVICE}, or give the job one size."
+    )
