@@ -15,8 +15,8 @@ from flytekitplugins.torchelastic.core.records import Failure, Kind, NodeInfo
 from flytekitplugins.torchelastic.core.settings import Settings
 from flytekitplugins.torchelastic.errors import BlobStoreError
 from flytekitplugins.torchelastic.node import Leaving, Node
+from flytekitplugins.torchelastic.rehearsal.cluster import rules
 from flytekitplugins.torchelastic.spec.values import RENDEZVOUS_DEFAULTS
-from tests.harness import rules
 
 from . import workers
 from .blobs import Bucket

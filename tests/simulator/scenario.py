@@ -11,7 +11,7 @@ from flytekitplugins.torchelastic.core import checksums
 from flytekitplugins.torchelastic.core.log import log
 from flytekitplugins.torchelastic.core.numbered_log import NumberedLog
 from flytekitplugins.torchelastic.core.records import Kind
-from tests.harness import rules
+from flytekitplugins.torchelastic.rehearsal.cluster import rules
 
 from .cluster import Cluster, World
 from .copies import Habits

@@ -28,6 +28,7 @@ from typing import Any
 from ..core.concurrency import readable
 from ..core.log import log
 from ..errors import ElasticError, RetryableError
+from ..worker import variables
 from ..worker.main import Invocation
 from . import forking, processes
 
@@ -59,6 +60,33 @@ def _kill(pid: int) -> None:
         os.kill(pid, signal.SIGKILL)
 
 
+_in_advance: list[_ServerProcess] = []
+
+
+def fork_in_advance() -> None:
+    """Makes this process's next "forkserver" now, for a caller that has the libraries and no user code yet."""
+    ours, theirs = socket.socketpair()
+    agent = os.getpid()
+    with theirs:
+        if pid := forking.fork():
+            _in_advance.append(_ServerProcess(pid, lambda: os.waitpid(pid, 0), Connection(ours.detach())))
+            return
+        with forking.never_returning(), contextlib.suppress(EOFError):
+            ours.close()
+            forking.die_with(agent)
+            with Connection(os.dup(theirs.fileno())) as connection:
+                environment, preload, path = connection.recv()
+            _become_server(environment)
+            variables.apply_thread_count(environment.get("OMP_NUM_THREADS", ""))
+            forking.serve(theirs.fileno(), agent, "forkserver", preload, path)
+
+
+def _become_server(environment: dict[str, str]) -> None:
+    os.setsid()
+    os.environ.clear()
+    os.environ.update(environment)
+
+
 class ForkServer:
     """The agent's end. `call` is inherited by workers that are forked from the task's process."""
 
@@ -75,6 +103,9 @@ class ForkServer:
         self._process: _ServerProcess | None = self._launch()
 
     def _launch(self) -> _ServerProcess:
+        if _in_advance and self._method == "forkserver":
+            _in_advance[0].connection.send((self._environment, self._preload, self._path))
+            return _in_advance.pop()
         ours, theirs = socket.socketpair()
         arguments = (theirs.fileno(), os.getpid(), self._method, self._preload, self._path)
         with theirs:
@@ -88,9 +119,7 @@ class ForkServer:
                 return _ServerProcess(pid, lambda: os.waitpid(pid, 0), Connection(ours.detach()))
             with forking.never_returning():
                 ours.close()
-                os.setsid()
-                os.environ.clear()
-                os.environ.update(self._environment)
+                _become_server(self._environment)
                 forking.serve(*arguments, call=self._call)
         raise AssertionError("unreachable")
 

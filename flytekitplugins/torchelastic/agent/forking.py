@@ -47,14 +47,14 @@ def serve(fd: int, agent: int, method: str, preload: list[str], path: list[str],
         # Only the agent decides when this ends. Until it can see the agent's socket close, the kernel does.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
-        _die_with(agent)
+        die_with(agent)
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
         sys.path[:] = path
         connection = Connection(fd)
         error = note = None
         with variables.recording([*_ALWAYS_PRELOADED, *preload]) as readers:
             if method != "spawn":
-                error, note = _import_libraries(preload, method == "fork")
+                error, note = import_libraries(preload, method == "fork")
         _prctl(_PR_SET_PDEATHSIG, 0)
         with contextlib.suppress(EOFError, ConnectionError):
             connection.send((error, note))
@@ -64,7 +64,7 @@ def serve(fd: int, agent: int, method: str, preload: list[str], path: list[str],
     raise AssertionError("unreachable")
 
 
-def _import_libraries(preload: list[str], forked: bool) -> tuple[str | None, str | None]:
+def import_libraries(preload: list[str], forked: bool) -> tuple[str | None, str | None]:
     """Returns an error, or else why workers cannot be forked from here, or neither."""
     gc.disable()
     note = None
@@ -123,7 +123,7 @@ def _answer(
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            _die_with(server)
+            die_with(server)
             os.environ.update(environment)
             channel, dumps, *streams = fds
             for target, stream in enumerate(streams, 1):
@@ -184,7 +184,7 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
 
 
-def _die_with(parent: int) -> None:
+def die_with(parent: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)

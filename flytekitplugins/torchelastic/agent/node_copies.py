@@ -37,7 +37,7 @@ class LocalCopies:
         self._copies = copies
         self._blobs = blobs
         self._settings = settings
-        self._server = PeerServer(copies, loopback_only=not settings.endpoint) if settings.max_nodes > 1 else None
+        self._server = PeerServer(copies, settings.is_on_one_machine) if settings.max_nodes > 1 else None
         # Not the event loop's own threads, which the job state needs meanwhile.
         self._upload_threads = ThreadPoolExecutor(FILES_AT_ONCE, "elastic-upload")
         self._fetch_thread = ThreadPoolExecutor(1, "elastic-fetch")

@@ -36,7 +36,7 @@ class Services:
 
     def _replace_store(self) -> int:
         """A store from an earlier round would hand out that round's addresses."""
-        store = _serve(self._settings.endpoint is None)
+        store = _serve(self._settings.is_on_one_machine)
         # Otherwise rank 0 takes the port that this has found free.
         self._store = store if self._settings.shares_store else None
         return store.port

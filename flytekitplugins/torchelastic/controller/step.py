@@ -247,7 +247,7 @@ class _Step:
         """Flyte misses the end of a job that was marked Restarting in the same second, as it is while a pod goes."""
         state = self.state
         settings = self.settings
-        may_restart = settings.endpoint and settings.replaces_pods
+        may_restart = not settings.is_on_one_machine and settings.replaces_pods
         if state.leaving or not may_restart or state.now - state.departed_at >= settings.lease:
             self._enter(Phase.FINISHED)
 

@@ -289,3 +289,18 @@ def persistent_buffers(model: Any) -> list[tuple[str, Any]]:
         for name, buffer in module.named_buffers(prefix, recurse=False)
         if name.rpartition(".")[2] not in module._non_persistent_buffers_set
     ]
+
+
+def on_autocast(note: Callable[[str], object]) -> None:
+    """`note` gets the name of the dtype each time that an autocast is made."""
+    import torch
+
+    original = torch.autocast.__init__
+
+    @functools.wraps(original)
+    def make(autocast: Any, *arguments: Any, **options: Any) -> None:
+        original(autocast, *arguments, **options)
+        if autocast._enabled:
+            note(str(autocast.fast_dtype).removeprefix("torch."))
+
+    torch.autocast.__init__ = make  # type: ignore[method-assign, assignment]

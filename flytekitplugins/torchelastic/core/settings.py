@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from .network import LOOPBACK
+
 REMINDER_INTERVAL = 30.0
 """How often the log says what a node is waiting for."""
 
@@ -63,6 +65,11 @@ class Settings:
     @property
     def replaces_pods(self) -> bool:
         return replaces_pods(self.min_nodes, self.max_nodes, self.budget)
+
+    @property
+    def is_on_one_machine(self) -> bool:
+        """Whether all nodes are, as in a local run or a rehearsal. They then listen on loopback only."""
+        return self.endpoint is None or self.endpoint[0] == LOOPBACK
 
     @property
     def first_node(self) -> str | None:

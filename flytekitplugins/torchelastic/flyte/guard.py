@@ -107,7 +107,7 @@ class ResultGuard:
         return self._node_thread
 
     def _close(self, node_thread: NodeThread) -> None:
-        node_thread.close()
+        node_thread.close(was_told_to_stop=self._is_leaving)
         if self._mark and node_thread.is_over:
             self._mark.remove()
 

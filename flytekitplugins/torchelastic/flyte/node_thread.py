@@ -72,7 +72,7 @@ class NodeThread:
             outputs or "",
             checkpoints,
             lambda: Services(CheckpointManager(blobs, checkpoints), lambda: link_attempts(ctx, checkpoints), settings),
-            Tcp(is_alone),
+            Tcp(settings.is_on_one_machine),
             time,
             self._shutdown,
             restarts,
@@ -104,7 +104,9 @@ class NodeThread:
     def store(self, files: Mapping[str, bytes]) -> bool:
         return self._call(self._node.store(files))
 
-    def close(self) -> None:
+    def close(self, was_told_to_stop: bool = False) -> None:
+        """A SIGTERM that came between two calls has gone to another handler, and must not be waited for."""
+        self._shutdown.is_requested |= was_told_to_stop
         try:
             self._call(self._node.close())
         finally:

@@ -9,12 +9,20 @@ from pathlib import Path
 from ..spec.pod import SHM_PATH
 
 
+def _stem(job: str, pod: str) -> str:
+    """With hostIPC, other pods share the folder."""
+    return f".elastic-start-{hashlib.sha256(f'{job} {pod}'.encode()).hexdigest()[:16]}"
+
+
+def marks_of(job: str, pod: str) -> list[Path]:
+    return list(Path(SHM_PATH).glob(f"{_stem(job, pod)}-*"))
+
+
 class StartMark:
     def __init__(self, job: str, pod: str) -> None:
-        # With hostIPC, other pods share the folder. The files are empty, so a full volume has room for them.
-        stem = f".elastic-start-{hashlib.sha256(f'{job} {pod}'.encode()).hexdigest()[:16]}"
-        self.restarts = len(list(Path(SHM_PATH).glob(f"{stem}-*")))
-        self._file = Path(SHM_PATH, f"{stem}-{self.restarts}")
+        self.restarts = len(marks_of(job, pod))
+        # The files are empty, so a full volume has room for them.
+        self._file = Path(SHM_PATH, f"{_stem(job, pod)}-{self.restarts}")
         with contextlib.suppress(OSError):
             self._file.touch()
 

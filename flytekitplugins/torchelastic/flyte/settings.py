@@ -84,7 +84,7 @@ def node_name(settings: Settings, index: int = 0) -> str:
 
 def own_hosts(settings: Settings) -> list[str]:
     """Kubernetes puts a pod's own address in its /etc/hosts, and the operator gives its name a service."""
-    if not settings.endpoint:
+    if settings.is_on_one_machine:
         return [LOOPBACK]
     hosts = []
     with contextlib.suppress(OSError):

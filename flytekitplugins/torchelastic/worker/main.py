@@ -25,7 +25,7 @@ from ..core.records import Failure, Kind
 from ..core.text import redact
 from ..diagnosis import exceptions
 from ..errors import ConfigWarning
-from . import ending, reporting, saving, serialization, stopping, store, variables
+from . import ending, reporting, saving, serialization, stopping, store, variables, witness
 from .channel import Channel
 from .checkpoints import random_states
 from .probe import Probe
@@ -61,6 +61,7 @@ def main(
     probe = Probe(lambda sample: channel.send(Sampled(sample)), speaks, saver.activity)
     try:
         _hook_into_torch(setup)
+        witness.enter(assignment, channel, saver, calls, reporter)
         probe.start()
         if readers is not None:
             variables.follow(readers)

@@ -77,7 +77,7 @@ class Reporter:
                 self._note_steps(calls[0], calls[-1])
             for call in calls:
                 for name, value in call.metrics.items():
-                    self._note_metric(name, call.step, value.take() if isinstance(value, GpuNumber) else value)
+                    self.note_metric(name, call.step, value.take() if isinstance(value, GpuNumber) else value)
             progress.steps = dataclasses.replace(progress.steps, saving=self._saver.seconds)
             if progress.steps != before:
                 self._channel.send(Reported(progress))
@@ -100,7 +100,7 @@ class Reporter:
         step, seconds = self._recent[0]
         progress.rate = max(0.0, (last.step - step) / (last.seconds - seconds)) if last.seconds > seconds else 0.0
 
-    def _note_metric(self, name: str, step: int, value: float | None) -> None:
+    def note_metric(self, name: str, step: int, value: float | None) -> None:
         if value is None:
             return
         metrics = self._progress.metrics

@@ -110,7 +110,7 @@ class Saver:
         """The newest first. With this rank's own last save, so that all ranks get the same answer."""
         if os.getpid() == self._pid:
             self.make_owed_save()
-            self._await_last(caller)
+            self.await_last(caller)
             fatal.raise_if_any()
         return (Checkpoint(stored, self.storage) for stored in self.known.newest_first())
 
@@ -135,7 +135,7 @@ class Saver:
                 raise RuntimeError("save_checkpoint was called inside another save. In a signal handler, set a flag.")
             self._is_saving = True
             try:
-                self._await_last(f"The save of step {step}")
+                self.await_last(f"The save of step {step}")
                 fatal.raise_if_any()
                 self._raise_unseen(self._last, ValueError)
                 self._await_room(step, tag, series)
@@ -237,7 +237,8 @@ class Saver:
         closed = self._channel.latest(NoMoreSaves)
         return closed if closed and closed.count < save.number else None
 
-    def _await_last(self, who: str) -> None:
+    def await_last(self, who: str) -> None:
+        """Waits until this rank's last save is stored, or only held if the job has an `upload_interval`."""
         if not (last := self._last):
             return
         with last.awaited():

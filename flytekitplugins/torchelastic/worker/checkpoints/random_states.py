@@ -30,6 +30,12 @@ def note_start() -> None:
     _at_start.update({name: generators.digest_of(each) for name, each in _on_the_host().items()})
 
 
+def digest_of_torch() -> str:
+    """It changes whenever torch draws a number, on the host or on the current GPU."""
+    found = {"torch": _on_the_host()["torch"], **_of_the_gpu({})}
+    return " ".join(map(generators.digest_of, found.values()))
+
+
 def host_states() -> dict[str, Any]:
     return {name: generators.state_of(each) for name, each in _on_the_host().items()}
 

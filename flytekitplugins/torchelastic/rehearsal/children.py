@@ -1,0 +1,60 @@
+"""Runs the user's code in a child. The rehearsal's own process must stay free of it, as the nodes are forks of that."""
+
+from __future__ import annotations
+
+import logging
+import multiprocessing
+import signal
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+from flytekit import FlyteContextManager
+
+from ..core.log import log
+from ..core.text import one_line
+
+_T = TypeVar("_T")
+
+
+def in_child(scratch: Path, function: Callable[..., _T], *arguments: Any) -> _T:
+    """Its files go under `scratch`. Any error is raised here as a `ValueError`. The runs' logs have the warnings."""
+    context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    ours, theirs = context.Pipe(duplex=False)
+    child = context.Process(target=_answer, args=(theirs, scratch, function, arguments))
+    child.start()
+    theirs.close()
+    try:
+        error, value = ours.recv()
+    except EOFError:
+        child.join()
+        raise ValueError(f"The process that had imported the task ended with code {child.exitcode}.") from None
+    finally:
+        ours.close()
+        child.kill()
+        child.join()
+    if error:
+        raise ValueError(error)
+    return value
+
+
+def _answer(connection: Connection, scratch: Path, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    log.setLevel(logging.ERROR)
+    warnings.simplefilter("ignore")
+    tempfile.tempdir = str(scratch)
+    FlyteContextManager.initialize()
+    answer: tuple[str | None, Any]
+    try:
+        answer = (None, function(*arguments))
+    except click.ClickException as error:
+        answer = (error.format_message(), None)
+    except Exception as error:
+        answer = (str(error) if type(error) is ValueError else one_line(error), None)
+    sys.stdout.flush()
+    connection.send(answer)

@@ -1,0 +1,125 @@
+"""A rehearsal's nodes. Each is a process with a disk of its own, which goes when the node does."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from ..agent import fork_server, forking, processes
+from ..checkpoint.copies import memory_folder
+from ..core.network import LOOPBACK
+from ..flyte.restarts import marks_of
+from ..spec.pod import SHM_PATH
+from .cluster.attempt import Attempt
+from .cluster.forked import ForkedCommand
+from .cluster.job import Job, Pod, Process
+from .subject import Subject
+
+# A long lease keeps a busy laptop from losing nodes by itself, and nothing here waits for one to run out.
+_TIMEOUTS = "last_call_timeout=0.1,keep_alive_interval=1,keep_alive_max_attempt=60"
+
+
+def warm_up(subject: Subject) -> bool:
+    """Imports the libraries once for all nodes. Returns whether those can be forks of this process."""
+    if sys.platform != "linux":
+        return False
+    before = dict(os.environ)
+    os.environ.update(subject.variables_of_import)
+    try:
+        return forking.import_libraries(subject.libraries, forked=True) == (None, None)
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+class LocalJob(Job):
+    def __init__(self, attempt: Attempt, subject: Subject, logs: Path, variables: dict[str, str], forks: bool) -> None:
+        # With this host, no pod is special and all listen on loopback only, at ports that they find free.
+        super().__init__(attempt, LOOPBACK, logs)
+        self._subject = subject
+        self._own_variables = variables | {"PET_RDZV_CONF": _TIMEOUTS}
+        self._forks = forks
+
+    def _new_pod(self, index: int) -> Pod:
+        marks = functools.partial(marks_of, str(self.attempt.prefix), self.pod_name(index))
+        variables = self._subject.variables[index] | self._own_variables
+        return _Node(self._subject, variables, self._forks, marks)
+
+
+class _Node(Pod):
+    def __init__(
+        self, subject: Subject, variables: dict[str, str], forks: bool, marks: Callable[[], list[Path]]
+    ) -> None:
+        super().__init__()
+        # A socket's path is short, and a DataLoader makes one in the temporary folder.
+        self._disk = Path(tempfile.mkdtemp(prefix="", dir=subject.scratch))
+        self._folder = _mirror(Path.cwd(), self._disk / "root")
+        self._variables = variables | {"TMPDIR": str(self._disk), "PWD": str(self._folder)}
+        self._forks = forks
+        self._uses_fork_server = subject.start_method == "forkserver"
+        self._marks = marks
+        self._known: set[psutil.Process] = set()
+
+    def launch(self, command: list[str], environment: dict[str, str], log: Path) -> Process:
+        environment = self._variables | environment
+        if self._forks:
+            return ForkedCommand(command, environment, self._folder, log, functools.partial(self._enter, os.getpid()))
+        with open(log, "a") as output:
+            return subprocess.Popen(
+                command,
+                env=environment,
+                cwd=self._folder,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+
+    def _enter(self, parent: int) -> None:
+        forking.die_with(parent)
+        if self._uses_fork_server:
+            fork_server.fork_in_advance()
+
+    def tree(self) -> list[psutil.Process]:
+        """It remembers them, as they can no longer be found once the node's own process is gone."""
+        found = super().tree()
+        self._known.update(found)
+        return found
+
+    def remove(self) -> None:
+        """With its agent gone, a fork server ends the workers and lets their libraries empty /dev/shm."""
+        self.signal(signal.SIGSTOP, everyone=False)
+        self.process.kill()
+        self.process.wait()
+        deadline = time.monotonic() + 2 * forking.KILL_PATIENCE
+        while any(map(processes.is_running, self._known)) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        processes.send(self._known, signal.SIGKILL)
+        for mark in self._marks():
+            mark.unlink()
+        # Making one clears away those of processes that have died.
+        with memory_folder(SHM_PATH):
+            shutil.rmtree(self._disk, ignore_errors=True)
+
+
+def _mirror(folder: Path, root: Path) -> Path:
+    """Returns a folder in which relative paths read what they read in `folder`, and new names stay under `root`."""
+    mirror = root / folder.relative_to(folder.anchor)
+    mirror.mkdir(parents=True)
+    for real, copy in zip([folder, *folder.parents], [mirror, *mirror.parents], strict=False):
+        with contextlib.suppress(PermissionError):
+            for entry in real.iterdir():
+                if not (copy / entry.name).exists():
+                    (copy / entry.name).symlink_to(entry)
+    return mirror

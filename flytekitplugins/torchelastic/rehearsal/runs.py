@@ -1,0 +1,223 @@
+"""One run of the task, with its fault if it has one."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+import signal
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..checkpoint import lookup
+from ..checkpoint.reading import current_storage
+from ..worker import witness
+from ..worker.witness import Place
+from . import events, faults
+from .archive import Archive
+from .cluster.attempt import Attempt, Result
+from .events import Events, Label
+from .nodes import LocalJob
+from .subject import Subject
+
+_PAUSE = 0.02
+_REDRAW = 0.25
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a run has left. Its files are under `folder`."""
+
+    folder: Path
+    error: str | None
+    outputs: dict[str, Any]
+    """They are Flyte's literals."""
+    checkpoints: dict[Label, Path]
+    newest: dict[str | None, Label]
+    events: Events
+    last_fault: int | None
+    """The number of rank 0's saves before the last place at which it was struck."""
+    missed_a_place: bool
+    seconds: float
+
+
+class _Ended(Exception):
+    """The job is over, and what the run waits for can no longer come."""
+
+
+class Run:
+    def __init__(
+        self,
+        subject: Subject,
+        logs: Path,
+        forks: bool,
+        wanted: Collection[Label] | None,
+        show: Callable[[str], None],
+        patience: float = math.inf,
+    ) -> None:
+        """`logs` is a new folder, which is named after the run. After `patience` seconds the run has failed."""
+        self._subject = subject
+        self._logs = logs
+        self._forks = forks
+        self._show = show
+        self._patience = patience
+        self._folder = subject.scratch / logs.name
+        for folder in (logs, *(self._folder / name for name in (witness.ARRIVED, witness.EVENTS, witness.INBOX))):
+            folder.mkdir(parents=True)
+        self._archive = Archive(self._folder / "kept", wanted)
+        self._began = time.monotonic()
+        self._shown_at = -math.inf
+        self._doing = "starting"
+        self._places: list[Place] = []
+        self._last_fault: int | None = None
+
+    def play(self, fault: str | None = None, places: Sequence[Place] = ()) -> Outcome:
+        subject = self._subject
+        template = subject.template_with_spare_restart if fault == faults.KILL else subject.template
+        strike = {faults.KILL: self._kill, faults.PREEMPT: self._preempt, faults.RESIZE: self._resize}.get(fault or "")
+        self._places = list(places)
+        self._publish_place()
+        error = None
+        self._job = self._new_job(Attempt(self._folder, template, subject.inputs))
+        try:
+            self._job.start(*range(subject.nodes))
+            with contextlib.suppress(_Ended):
+                if strike:
+                    strike()
+                self._wait_until(lambda: False)
+        except TimeoutError:
+            error = f"It had not ended after {self._patience:.0f} s, which is many times what an undisturbed run takes."
+        finally:
+            with uninterrupted():
+                self._job.close()
+        return self._outcome(error)
+
+    def _new_job(self, attempt: Attempt) -> LocalJob:
+        return LocalJob(attempt, self._subject, self._logs, {witness.VARIABLE: str(self._folder)}, self._forks)
+
+    def _kill(self) -> None:
+        os.kill(self._await_workers()[-1]["pid"], signal.SIGKILL)
+
+    def _preempt(self) -> None:
+        """Rank 0's node has the controller, and whatever the task keeps on one disk."""
+        pod = self._await_workers()[0]["pod"]
+        index = next(index for index in self._job.pods if pod in (None, self._job.pod_name(index)))
+        self._take_away([index])
+        if self._job.replicas == 1:
+            # Flyte makes a new attempt for a plain pod.
+            last = self._job.attempt
+            self._job = self._new_job(Attempt(self._folder, last.template, self._subject.inputs, last.number + 1, last))
+        if self._job.result is None:
+            self._job.start(index)
+
+    def _resize(self) -> None:
+        assert self._subject.other_nodes
+        newcomers = range(self._subject.nodes, self._subject.other_nodes)
+        self._await_workers()
+        self._job.start(*newcomers)
+        self._await_workers()
+        self._take_away(newcomers)
+
+    def _take_away(self, indexes: Collection[int]) -> None:
+        """It acts as the kubelet does, which kills a pod after its grace period."""
+        for index in indexes:
+            self._job.delete(index, signal.SIGTERM, replace=False)
+        deadline = time.monotonic() + self._subject.grace
+
+        def are_gone() -> bool:
+            left = self._job.pods.keys() & indexes
+            for index in left if time.monotonic() > deadline else ():
+                self._job.delete(index, replace=False)
+            return not left
+
+        self._wait_until(are_gone)
+
+    def _await_workers(self) -> list[dict[str, Any]]:
+        """Returns what each rank has said of itself, once all wait at the next place."""
+        arrived = self._folder / witness.ARRIVED
+
+        def all_have_come() -> bool:
+            files = list(arrived.iterdir())
+            return bool(files) and len(files) == json.loads(files[0].read_text())["ranks"]
+
+        self._wait_until(all_have_come)
+        files = sorted(arrived.iterdir(), key=lambda file: int(file.name))
+        workers = [json.loads(file.read_text()) for file in files]
+        for file in files:
+            file.unlink()
+        self._last_fault = len(events.read(self._folder / witness.EVENTS).saves)
+        del self._places[0]
+        self._publish_place()
+        return workers
+
+    def _publish_place(self) -> None:
+        """A worker reads it as its round begins."""
+        file = self._folder / witness.PLACE
+        if self._places:
+            file.write_text(json.dumps(self._places[0]))
+        else:
+            file.unlink(missing_ok=True)
+
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            if self._job.is_over:
+                raise _Ended
+            if time.monotonic() - self._began > self._patience:
+                raise TimeoutError
+            time.sleep(_PAUSE)
+            with uninterrupted():
+                self._job.reconcile()
+            self._archive.take(self._folder / witness.INBOX)
+            self._show_progress()
+
+    def _show_progress(self) -> None:
+        if (now := time.monotonic()) - self._shown_at >= _REDRAW:
+            self._shown_at = now
+            steps = [label.step for label in self._archive.folders][-1:]
+            saved = f"saved step {steps[0]}" if steps else "no save yet"
+            fault = "" if self._last_fault is None else ", after the fault"
+            self._show(f"{now - self._began:.0f} s, {len(self._job.pods)} node(s), {saved}{fault}")
+
+    def _outcome(self, error: str | None) -> Outcome:
+        result = self._job.result or Result()
+        error = error or result.error
+        if not error:
+            self._take_last_checkpoints()
+        return Outcome(
+            self._folder,
+            error,
+            result.outputs or {},
+            self._archive.folders,
+            self._archive.newest,
+            events.read(self._folder / witness.EVENTS),
+            self._last_fault,
+            bool(self._places),
+            time.monotonic() - self._began,
+        )
+
+    def _take_last_checkpoints(self) -> None:
+        inbox = self._folder / witness.INBOX
+        address = lookup.Address(self._job.attempt.checkpoints, "rehearse", "address")
+        with contextlib.suppress(lookup.NoCheckpoint):
+            for checkpoint in lookup.all_at(address, current_storage()):
+                witness.link_checkpoint(checkpoint._stored, inbox)
+        self._archive.take(inbox)
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Ctrl-C waits for the block's end, so that no node is left half started or half removed."""
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    came: list[int] = []
+    handlers = {number: signal.signal(number, lambda number, _: came.append(number)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    if came:
+        signal.raise_signal(came[0])

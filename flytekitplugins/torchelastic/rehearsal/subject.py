@@ -1,0 +1,156 @@
+"""The task under rehearsal, as plain data, with the changes that let it run on this machine."""
+
+from __future__ import annotations
+
+import copy
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from flytekit import FlyteContextManager
+from flytekit.core.data_persistence import FileAccessProvider
+from flytekit.models.task import TaskTemplate
+
+from ..config import Elastic
+from ..flyte.environment import share_machine
+from ..spec import manifest, pod, values
+from ..task import ElasticTask
+from .cluster.attempt import encode_inputs
+
+# They take seconds to import, and are safe to fork. Each is given by the package whose use calls for it.
+_SLOW_LIBRARIES = {
+    "transformers": "transformers.trainer",
+    "accelerate": "accelerate",
+    "lightning": "lightning",
+    "pytorch_lightning": "pytorch_lightning",
+    "torchvision": "torchvision",
+    "sklearn": "sklearn",
+    "datasets": "datasets",
+}
+_LOSSES_OF_A_RUN = 2
+
+
+@dataclass(frozen=True)
+class Source:
+    """How a child process gets the task and its inputs."""
+
+    find_task: Callable[[], ElasticTask]
+    parse_inputs: Callable[[ElasticTask], dict[str, Any]]
+    nproc_per_node: int | None
+
+
+@dataclass(frozen=True)
+class Subject:
+    scratch: Path
+    """The folder for all of the rehearsal's files but its logs."""
+    template: TaskTemplate
+    template_with_spare_restart: TaskTemplate
+    inputs: bytes
+    nodes: int
+    other_nodes: int | None
+    """The next size that the config allows."""
+    workers: int
+    variables: list[dict[str, str]]
+    """Those of each node."""
+    variables_of_import: dict[str, str]
+    """The variables as the task's module has left them."""
+    libraries: list[str]
+    start_method: str
+    grace: float
+    max_restarts: int
+    max_preemptions: int | None
+    retries: int
+
+
+def describe(source: Source, scratch: Path) -> Subject:
+    """It imports the user's module, so it runs in a child."""
+    environment = dict(os.environ)
+    task = source.find_task()
+    own_variables = {name: str(value) for name, value in task.environment.items()}
+    sizes = sorted(task.config.node_counts or range(task.min_nodes, task.max_nodes + 1))[:2]
+    environment = _local_variables(environment | own_variables, scratch)
+    shares = _share_machine(environment, source.nproc_per_node or task.config.nproc_per_node, sizes[-1])
+    config = _local_config(task, shares[0][0])
+    with_spare_restart = copy.copy(config)
+    with_spare_restart.max_restarts += 1
+    return Subject(
+        scratch=scratch,
+        template=manifest.registered(task.with_config(config)),
+        template_with_spare_restart=manifest.registered(task.with_config(with_spare_restart)),
+        inputs=_inputs(source, task, scratch),
+        nodes=sizes[0],
+        other_nodes=sizes[1] if len(sizes) > 1 else None,
+        workers=shares[0][0],
+        variables=[variables for _, variables in shares],
+        variables_of_import=shares[0][1] | dict(os.environ) | own_variables,
+        libraries=_libraries(task.config),
+        start_method=config.start_method,
+        grace=task.definition.grace or 30,
+        max_restarts=task.config.max_restarts,
+        max_preemptions=task.config.max_preemptions,
+        retries=task.metadata.retries,
+    )
+
+
+def _local_variables(environment: dict[str, str], scratch: Path) -> dict[str, str]:
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    # Rank 0's own store would listen on every interface.
+    environment.pop("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", None)
+    return (
+        {"TORCHINDUCTOR_CACHE_DIR": str(scratch / "compiled")}
+        | environment
+        | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+        | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    )
+
+
+def _share_machine(environment: dict[str, str], wanted: int | str, nodes: int) -> list[tuple[int, dict[str, str]]]:
+    shares = share_machine(environment, wanted, nodes, alone=True)
+    workers = shares[0][0]
+    if not workers:
+        raise ValueError(
+            f"nproc_per_node='gpu' needs a GPU for each of {nodes} node(s), and this machine has too few. To rehearse "
+            "on its CPU, give a number. For example: --nproc-per-node 1"
+        )
+    if nodes > values.MOST_LOCAL_NODES or nodes * workers > values.MOST_WORKERS:
+        raise ValueError(
+            f"A rehearsal would start {nodes} nodes of {workers} worker(s) on this machine, and takes up to "
+            f"{values.MOST_LOCAL_NODES} nodes and {values.MOST_WORKERS} workers in all. Give --nproc-per-node, or a "
+            "range with a small minimum. For example: nnodes='2:256'"
+        )
+    return shares
+
+
+def _local_config(task: ElasticTask, workers: int) -> Elastic:
+    config = copy.copy(task.config)
+    config.nproc_per_node = workers
+    # Every save is then stored, and can be compared.
+    config.upload_interval = None
+    # It would ask this machine for the pod's GPUs and shared memory.
+    config.preflight = False
+    config.dshm_mount_path = pod.SHM_PATH
+    config.run_policy = None
+    if task.max_nodes > 1:
+        config.max_preemptions = (config.max_preemptions or 0) + _LOSSES_OF_A_RUN
+    return config
+
+
+def _libraries(config: Elastic) -> list[str]:
+    """A module of the user's in `preload` is left to each node."""
+    used = {*sys.modules, *(name.partition(".")[0] for name in config.preload)}
+    return [module for package, module in _SLOW_LIBRARIES.items() if package in used and _is_installed(package)]
+
+
+def _is_installed(package: str) -> bool:
+    """A project may have a module of its own by such a name."""
+    return "-packages" in str(getattr(importlib.util.find_spec(package), "origin", ""))
+
+
+def _inputs(source: Source, task: ElasticTask, scratch: Path) -> bytes:
+    files = FileAccessProvider(scratch / "inputs", str(scratch / "inputs"))
+    with FlyteContextManager.with_context(FlyteContextManager.current_context().with_file_access(files)):
+        return encode_inputs(task, source.parse_inputs(task))

@@ -1,0 +1,208 @@
+"""Reads checkpoints, folders and outputs as flat values by name, which can then be compared."""
+
+from __future__ import annotations
+
+import collections
+import enum
+import json
+import numbers
+import operator
+import os
+import re
+import tempfile
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from flytekit import FlyteDirectory, FlyteFile, StructuredDataset
+
+from ..checkpoint import lookup
+from ..checkpoint import state as states
+from ..checkpoint.loading import Checkpoint
+from ..checkpoint.objects import generators, loaders
+from ..checkpoint.reading import RankStorage, current_storage
+from ..checkpoint.state import Keys
+
+Values = dict[Keys, Any]
+"""Each is a tensor, a number, a list of numbers, a text, or None."""
+_DEEPEST = 40
+_CPU_GENERATOR_BYTES = 5056
+_GPU_GENERATOR_BYTES = 16
+_TWISTER_WORDS = (624, 625)
+_CALLBACKS_OWN_FILE = re.compile(r"rank-\d+-of-\d+\.\w+|flyte_(position|random)\w*\.\w+")
+_PATH = re.compile(r"(^|[\s=:'\"(])(/|~/|\w+://)[^\s/]*/")
+
+
+class File(str):
+    """A key that is a file's path within its folder."""
+
+
+def of_checkpoint(address: Path | str, scratch: Path) -> list[Values]:
+    """Returns each rank's values. A rank after the first has only those in which it differs."""
+    single = lookup.LinkedCheckpoint(str(address))._found
+    stored = single._stored
+    with tempfile.TemporaryDirectory(dir=scratch) as shared:
+
+        def as_rank(rank: int) -> Checkpoint:
+            storage = RankStorage(current_storage().blobs, None, Path(shared), rank, stored.ranks, lambda *_: None)
+            return Checkpoint(stored, storage, is_one_of_several=False)
+
+        if as_rank(0)._is_folder():
+            return [dict(_of_files(as_rank(0).download(), ()))]
+        ranks: list[Values] = []
+        for rank in range(stored.ranks):
+            state: dict[str, Any] = {}
+            as_rank(rank).load(state)
+            ranks.append({keys: each for keys, each in flatten(state) if not (ranks and _has(ranks[0], keys, each))})
+        return ranks
+
+
+def _has(values: Values, keys: Keys, value: Any) -> bool:
+    return keys in values and are_equal(values[keys], value)
+
+
+def are_equal(first: Any, second: Any) -> bool:
+    """NaN is equal to NaN."""
+    import torch
+
+    if not (torch.is_tensor(first) and torch.is_tensor(second)):
+        return not torch.is_tensor(first) and not torch.is_tensor(second) and repr(first) == repr(second)
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    return torch.equal(*(each.contiguous().reshape(-1).view(torch.uint8) for each in (first, second)))
+
+
+def flatten(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    """It leaves out paths, bytes, random states and loaders' positions. If those matter, the weights show it."""
+    import numpy
+    import torch
+
+    if isinstance(value, FlyteFile | FlyteDirectory):
+        yield from _of_files(Path(value), keys)
+    elif isinstance(value, StructuredDataset):
+        yield from _of_files(Path(value.literal.uri), keys)
+    elif isinstance(value, Checkpoint):
+        for inner, each in of_checkpoint(value.uri, Path(tempfile.gettempdir()))[0].items():
+            yield (*keys, *inner), each
+    elif len(keys) > _DEEPEST or _is_left_out(value):
+        return
+    elif isinstance(value, numpy.ndarray | numpy.generic):
+        is_tensor = value.ndim and value.dtype.kind == "f" and value.dtype.itemsize <= 8
+        yield from flatten(torch.from_numpy(value.copy()) if is_tensor else value.tolist(), keys)
+    elif torch.is_tensor(value):
+        if not (torch.nn.parameter.is_lazy(value) or value.is_meta):
+            yield keys, _plain_tensor(value)
+    elif value is None or isinstance(value, str | numbers.Real):
+        yield keys, value
+    elif isinstance(value, enum.Enum):
+        yield keys, value.name
+    elif isinstance(value, list | tuple | collections.deque) and all(type(each) in (int, float) for each in value):
+        yield keys, list(value)
+    else:
+        for key, child in _children(value).items():
+            yield from flatten(child, (*keys, os.path.basename(key) if _is_path(key) else key))
+
+
+def _children(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, list | tuple | collections.deque):
+        return dict(enumerate(value))
+    if isinstance(value, set | frozenset):
+        return dict(enumerate(sorted(value, key=repr)))
+    if states.is_stateful(value):
+        return value.state_dict()
+    if type(value).__module__.partition(".")[0] == "pandas" and hasattr(value, "columns"):
+        return value.to_dict("list")
+    return {} if callable(value) or type(value).__module__ == "builtins" else states.attributes(value)
+
+
+def _plain_tensor(tensor: Any) -> Any:
+    import torch
+
+    tensor = tensor.detach().cpu()
+    if tensor.is_quantized or (type(tensor) is not torch.Tensor and hasattr(tensor, "dequantize")):
+        tensor = tensor.dequantize()
+    tensor = tensor.to_dense() if tensor.layout != torch.strided else tensor
+    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return tensor.item() if tensor.dim() == 0 else tensor
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, os.PathLike) or (isinstance(value, str) and _PATH.search(value) is not None)
+
+
+def _is_left_out(value: Any) -> bool:
+    import numpy
+    import torch
+
+    if _is_path(value) or isinstance(value, bytes | bytearray) or generators.is_generator(value):
+        return True
+    if isinstance(value, Mapping):
+        return "bit_generator" in value or loaders.is_torchdatas_state(value) or "examples_iterable" in value
+    if torch.is_tensor(value):
+        is_bytes = value.dtype == torch.uint8 and not torch.nn.parameter.is_lazy(value) and value.dim() == 1
+        return is_bytes and len(value) in (_CPU_GENERATOR_BYTES, _GPU_GENERATOR_BYTES)
+    # Python's and NumPy's states have a version or a name, and then the words of a Mersenne Twister.
+    words = value[1] if isinstance(value, list | tuple) and len(value) in (3, 5) else None
+    return isinstance(words, list | tuple | numpy.ndarray) and operator.length_hint(words) in _TWISTER_WORDS
+
+
+def _of_files(root: Path, keys: Keys) -> Iterator[tuple[Keys, Any]]:
+    """Yields the tensors in a file or a folder's files. If there are none, it yields the values in tables and JSON."""
+    import torch
+
+    files = [each for each in sorted(root.rglob("*")) if each.is_file()] if root.is_dir() else [root]
+    others: Values = {}
+    has_tensors = False
+    for file in files:
+        name = (file.parent if file.name == ".metadata" else file).relative_to(root).as_posix()
+        for inner, value in flatten(_content_of(file), (*keys, File(name)) if name != "." else keys):
+            if torch.is_tensor(value):
+                has_tensors = True
+                yield inner, value
+            elif value is not None:
+                others[inner] = value
+    if not has_tensors:
+        yield from others.items()
+
+
+def _content_of(file: Path) -> Any:
+    import numpy
+    import torch
+
+    if _CALLBACKS_OWN_FILE.fullmatch(file.name):
+        return None
+    with open(file, "rb") as stream:
+        start = stream.read(9)
+    if file.name == ".metadata":
+        return _distributed_checkpoint(file.parent)
+    if file.suffix == ".safetensors":
+        from safetensors.torch import load_file
+
+        return load_file(file)
+    if start.startswith(b"\x93NUMPY"):
+        return numpy.load(file, allow_pickle=True)
+    if start.startswith(b"PAR1"):
+        import pyarrow.parquet
+
+        return pyarrow.parquet.read_table(file).to_pydict()
+    if file.suffix == ".json":
+        return json.loads(file.read_text())
+    if file.suffix == ".distcp" or not (start.startswith(b"PK") and zipfile.is_zipfile(file)):
+        return None
+    with zipfile.ZipFile(file) as archive:
+        names = archive.namelist()
+    if any(name.endswith("/data.pkl") for name in names):
+        return torch.load(file, map_location="cpu", weights_only=False)
+    return dict(numpy.load(file, allow_pickle=True)) if all(name.endswith(".npy") for name in names) else None
+
+
+def _distributed_checkpoint(folder: Path) -> Any:
+    import torch
+    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+    with tempfile.NamedTemporaryFile() as joined:
+        dcp_to_torch_save(folder, joined.name)
+        return torch.load(joined.name, weights_only=False)
