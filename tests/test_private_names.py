@@ -28,7 +28,7 @@ from flytekit.interfaces.stats.taggable import get_stats
 
 from flytekitplugins import torchelastic
 from flytekitplugins.torchelastic.agent.preflight import Build
-from flytekitplugins.torchelastic.core import _cpython, _torch
+from flytekitplugins.torchelastic.core import _cpython, _datasets, _torch
 from flytekitplugins.torchelastic.flyte import _flytekit, _lightning, _transformers
 from flytekitplugins.torchelastic.task import ElasticTask
 
@@ -175,6 +175,22 @@ def test_the_names_of_a_modules_state():
     assert _torch.EXTRA_STATE == torch.nn.modules.module._EXTRA_STATE_KEY_SUFFIX
     _torch.rename_versions(state := layer.state_dict(), lambda prefix: f"outer.{prefix}")
     assert list(state._metadata) == ["outer"]
+
+
+def test_only_an_enabled_autocast_is_noted(monkeypatch):
+    monkeypatch.setattr(torch.autocast, "__init__", torch.autocast.__init__)
+    _torch.on_autocast((noted := []).append)
+    torch.autocast("cpu", torch.float16, enabled=False), torch.autocast("cpu", torch.bfloat16)
+    assert noted == ["bfloat16"]
+
+
+@pytest.mark.slow
+def test_datasets_has():
+    from datasets import Dataset
+    from datasets.distributed import split_dataset_by_node
+
+    stream = Dataset.from_dict({"row": range(4)}).to_iterable_dataset(2)
+    assert [_datasets.is_split_by_node(each) for each in (stream, split_dataset_by_node(stream, 0, 2))] == [False, True]
 
 
 def test_a_mesh_knows_the_whole_that_it_was_cut_from(elastic):

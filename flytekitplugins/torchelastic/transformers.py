@@ -47,6 +47,8 @@ class FlyteCheckpoint(TrainerCallback):
         self._is_extra = False
         """Whether the Trainer saves only because the job stops."""
         self._is_postponed = False
+        self._is_loss_partial = False
+        """Whether the next logged loss lacks some steps from before the resume."""
         self._found: dict[Path, int] = {}
         self._wrappers = contextlib.ExitStack()
 
@@ -104,6 +106,7 @@ class FlyteCheckpoint(TrainerCallback):
         """From this job's own checkpoint."""
         args = trainer.args
         _transformers.restore_patience(trainer, saved)
+        self._is_loss_partial = _transformers.is_between_logs(saved)
         if args.ignore_data_skip:
             callbacks.say(
                 "With ignore_data_skip the data begins anew, so some samples are repeated and others left out."
@@ -177,8 +180,12 @@ class FlyteCheckpoint(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         if _transformers.is_last_log(logs):
             self._fetch_best(args, state)
-        else:
-            report(state.global_step, **{name: each for name, each in logs.items() if _is_charted(name, each)})
+            return
+        charted = {name: each for name, each in logs.items() if _is_charted(name, each)}
+        if self._is_loss_partial and "loss" in charted:
+            self._is_loss_partial = False
+            del charted["loss"]
+        report(state.global_step, **charted)
 
     def _load_best(self, original: Callable[[], None]) -> None:
         """Some versions do so before the last log."""

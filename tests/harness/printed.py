@@ -1,13 +1,11 @@
-"""What the docs' loops take for granted, with a kill in the first round and a stop in the second."""
+"""What the docs' loops take for granted."""
 
 import itertools
 import os
 import re
-import signal
 import tempfile
 from datetime import timedelta
 
-import flytekit
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
@@ -15,11 +13,36 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from flytekitplugins.torchelastic import Steps, get_checkpoint, save_checkpoint, should_stop
 
 from .flyte import ROOT
-from .worker import await_stop_order
 
 
 def blocks_of(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
+
+
+LOOPS = {
+    f"{file.stem}-{number}": source
+    for file in sorted(ROOT.glob("docs/*/*.md"))
+    for number, source in enumerate(blocks_of(file, "python"))
+    if any(word in source for word in ("Steps(", "should_stop()", "FlyteCheckpoint(")) and "@task" not in source
+}
+_LIBRARIES = {"accelerator.": "accelerate", "TrainingArguments": "transformers", ".fit(": "lightning"}
+_PROGRAM = """
+import {library}
+from flytekit import task
+from flytekitplugins.torchelastic import Elastic
+from tests.harness.printed import Reader
+
+
+@task(task_config=Elastic(nnodes={nnodes!r}, max_restarts=2))
+def train() -> list[float]:
+    return Reader().run({source!r})
+"""
+
+
+def as_program(source):
+    """A loop for streams is rehearsed through a resize too."""
+    library = next((_LIBRARIES[word] for word in _LIBRARIES if word in source), "torch")
+    return _PROGRAM.format(library=library, nnodes="1:2" if "ElasticLoader" in source else 2, source=source)
 
 
 class Noisy(TensorDataset):
@@ -28,11 +51,7 @@ class Noisy(TensorDataset):
 
 
 class Reader:
-    def __init__(self, strikes):
-        """`strikes`: after how many steps of each round."""
-        self._round = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
-        self._steps_left = dict(enumerate(strikes)).get(self._round, -1)
-        self.steps_made = 0
+    def __init__(self):
         self.names = {
             "get_checkpoint": get_checkpoint,
             "save_checkpoint": save_checkpoint,
@@ -40,21 +59,10 @@ class Reader:
             "os": os,
             "torch": torch,
             "dist": dist,
-            "total": 120,
+            "total": 210,
             "Steps": Steps,
             "itertools": itertools,
         }
-        os.chdir(flytekit.current_context().working_directory)
-
-    def count_step(self):
-        if self.steps_made == self._steps_left:
-            # So that the next round has something to resume from.
-            get_checkpoint()
-            dist.barrier()
-            if dist.get_rank() == 1:
-                os.kill(os.getpid(), signal.SIGTERM if self._round else signal.SIGKILL)
-            await_stop_order()
-        self.steps_made += 1
 
     def run(self, source):
         """The weights at the end."""
@@ -65,25 +73,25 @@ class Reader:
         return [value for model in models for each in model.parameters() for value in each.flatten().tolist()]
 
     def _plain(self, source):
+        has_dropout = ("Steps(" in source or "default_generator" in source) and "ElasticLoader" not in source
+
         def build(seed):
             torch.manual_seed(seed)
-            dropout = torch.nn.Dropout(0.5 if "Steps(" in source or "default_generator" in source else 0)
+            dropout = torch.nn.Dropout(0.5 if has_dropout else 0)
             model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(dropout, torch.nn.Linear(4, 1)))
             torch.manual_seed(dist.get_rank())
             return model, torch.optim.Adam(model.parameters())
 
         def train_step(model, optimizer, batch):
-            self.count_step()
             optimizer.zero_grad()
             model(batch).square().mean().backward()
             optimizer.step()
 
         def loss_of(batch):
-            self.count_step()
             return model(batch).square().mean()
 
         def validate(model):
-            """Those after the restarts are worse."""
+            """Those after the faults are worse."""
             return abs(self.names["step"] - 101)
 
         def batch_of(step):
@@ -98,6 +106,8 @@ class Reader:
         self.names |= {"model": model, "optimizer": optimizer, "data": data, "epochs": 3, "resume_from": None}
         if "ElasticSampler" in source:
             self.names |= {"data": data.tensors[0], "loss_of": loss_of}
+        if "ElasticLoader" in source:
+            self.names |= {"open_part": lambda part, _: data.tensors[0][part :: 8 + part].split(9), "loss_of": loss_of}
         self.names |= {"validate": validate, "build": build, "train_step": train_step, "batch_of": batch_of}
         self.names |= {"DataLoader": loader, "DistributedSampler": DistributedSampler}
 
@@ -105,7 +115,6 @@ class Reader:
         import accelerate
 
         def train_step(step):
-            self.count_step()
             accelerator.backward(model(torch.randn(4, 2)).square().sum())
             optimizer.step()
             optimizer.zero_grad()
@@ -120,16 +129,13 @@ class Reader:
     def _transformers(self, _):
         import transformers
 
-        reader = self
-
         class Model(torch.nn.Linear):
             def forward(self, rows):
-                reader.count_step()
                 return {"loss": super().forward(torch.dropout(rows, 0.5, True)).square().mean()}
 
         def arguments(*given, **options):
             return transformers.TrainingArguments(
-                *given, **options, use_cpu=True, ddp_backend="gloo", disable_tqdm=True
+                *given, **options | {"save_steps": 4}, use_cpu=True, ddp_backend="gloo", disable_tqdm=True
             )
 
         torch.manual_seed(0)
@@ -140,15 +146,12 @@ class Reader:
     def _lightning(self, _):
         import lightning
 
-        reader = self
-
         class Model(lightning.LightningModule):
             def __init__(self):
                 super().__init__()
                 self.layers = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(4, 1))
 
             def training_step(self, batch):
-                reader.count_step()
                 self.log("val_loss", loss := self.layers(batch).square().mean(), sync_dist=True)
                 return loss
 

@@ -35,6 +35,12 @@ def has_ended(state: Mapping[str, Any]) -> bool:
     return bool(control.get("should_training_stop"))
 
 
+def is_between_logs(state: Mapping[str, Any]) -> bool:
+    """Whether steps have been made since the loss was last logged. A resume forgets their losses."""
+    logged = [entry["step"] for entry in state["log_history"] if "loss" in entry]
+    return state["global_step"] > max(logged, default=0)
+
+
 def restore_patience(trainer: Any, state: Mapping[str, Any]) -> None:
     """Of `EarlyStoppingCallback`, which the Trainer restores only on request."""
     for callback in trainer.callback_handler.callbacks:

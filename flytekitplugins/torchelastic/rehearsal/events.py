@@ -37,6 +37,8 @@ class Events:
     chance: set[str] = field(default_factory=set)
     """What makes a step depend on how its batch is split, in words."""
     autocast: set[str] = field(default_factory=set)
+    has_loaded: bool = False
+    """Whether any rank has loaded or downloaded a checkpoint."""
 
 
 def read(folder: Path) -> Events:
@@ -58,6 +60,7 @@ def read(folder: Path) -> Events:
                     events.chance.update(event["names"])
                 case {"event": "end"}:
                     calls[rank] = event["calls"]
+                    events.has_loaded |= event["has_loaded"]
                     events.autocast.update(event["autocast"])
                     events.chance.update(["random numbers in each step"] * event["draws"])
     events.calls = calls[0] if len(set(calls.values())) == 1 and 0 in calls else 0

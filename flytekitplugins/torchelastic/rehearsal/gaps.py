@@ -6,6 +6,7 @@ import collections
 import enum
 import math
 import numbers
+import os
 import re
 import tempfile
 from collections.abc import Iterator
@@ -80,6 +81,8 @@ class Comparison:
 def compare(source: Source, calm: Outcome, other: Outcome) -> Comparison:
     """It imports the user's module and unpickles its classes, so it runs in a child."""
     task = source.find_task()
+    # flytekit cannot otherwise read a model that the task has returned.
+    os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
     comparison = Comparison()
     scratch = Path(tempfile.gettempdir())
     for label in (label for label in calm.checkpoints if label in other.checkpoints):

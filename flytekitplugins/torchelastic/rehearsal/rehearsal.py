@@ -21,6 +21,7 @@ from .verdicts import DIFFERS, FAILED, UNKNOWN, Noise, Trial, Verdict
 _LEAST_PATIENCE = 300
 _PATIENCE_FACTOR = 10
 _MOST_ERROR_LINES = 12
+_CAUSE_OF_NO_LOAD = "Usually get_checkpoint() or a callback's restore() is never called, or looks at another series."
 _CAUSE_OF_FAILURE = "Usually the code that resumes has a bug, or needs a file that was on a lost node's disk."
 
 
@@ -112,6 +113,10 @@ class Rehearsal:
             if struck.error:
                 advice = [] if struck.last_fault is None else [_CAUSE_OF_FAILURE]
                 return Verdict(fault, FAILED, ":", notes=[*_error_lines(struck.error), *advice])
+            if struck.last_fault is not None and not struck.events.has_loaded:
+                return Verdict(
+                    fault, FAILED, ": the task began anew, and loaded no checkpoint", notes=[_CAUSE_OF_NO_LOAD]
+                )
             if isinstance(comparison := self._compare(struck), str):
                 return Verdict(fault, UNKNOWN, f": {comparison}")
         trial = Trial(

@@ -94,7 +94,9 @@ class Witness:
             return
         digests = self._random_digests
         draws = len(digests) == _WATCHED_STEPS and len(set(digests)) == len(digests)
-        self._note("end", calls=self._calls.count, draws=draws, autocast=sorted(self._autocast_types))
+        has_loaded = bool(self._saver.storage.loaded)
+        autocast = sorted(self._autocast_types)
+        self._note("end", calls=self._calls.count, draws=draws, autocast=autocast, has_loaded=has_loaded)
 
     def _before_should_stop(self) -> None:
         if len(self._random_digests) < _WATCHED_STEPS:

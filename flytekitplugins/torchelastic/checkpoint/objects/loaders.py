@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from ...core import _torch
+from ...core import _datasets, _torch
 
 PARTS_KEY = "elastic_loader_parts"
 """Marks the state of an `ElasticLoader`. Its other keys are the numbers of the parts that the rank had."""
@@ -25,7 +25,7 @@ def counts_for_one_rank(value: Any) -> bool:
     """Whether it is torchdata's loader, or a Hugging Face stream that has been split by node."""
     packages = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
     if "datasets" in packages:
-        return getattr(value, "_distributed", None) is not None
+        return _datasets.is_split_by_node(value)
     return "torchdata" in packages and hasattr(value, "next_iter_state")
 
 

@@ -1,0 +1,43 @@
+import dataclasses
+from pathlib import Path
+
+import pytest
+
+from flytekitplugins.torchelastic.checkpoint.contents import CONTENTS, Contents
+from flytekitplugins.torchelastic.core import checksums
+from flytekitplugins.torchelastic.rehearsal import archive
+from flytekitplugins.torchelastic.rehearsal.events import Label
+from flytekitplugins.torchelastic.worker.witness import link_checkpoint
+
+
+@pytest.fixture
+def keep(node, tmp_path):
+    """Returns the labels that are kept of a run's saves, each of which claims to have `size` bytes."""
+    node.save({"value": 1})
+    (inbox := tmp_path / "inbox").mkdir()
+
+    def run(labels, size=1, wanted=None):
+        kept = archive.Archive(tmp_path / "kept", wanted)
+        for number, (series, step) in enumerate(labels):
+            stored = dataclasses.replace(node.stored, id=f"round-{number}", series=series, step=step, size=size)
+            Path(stored.uri, CONTENTS).write_bytes(checksums.dump(Contents(stored, [], {})))
+            link_checkpoint(stored, inbox)
+            kept.take(inbox)
+            assert not any(inbox.iterdir()) and set((tmp_path / "kept").iterdir()) == set(kept.folders.values())
+        return list(kept.folders)
+
+    return run
+
+
+def test_a_long_run_keeps_a_few_that_are_spread_evenly_and_the_newest_of_each_series(keep):
+    kept = keep([("best", 1), *((None, step) for step in range(2, 101))])
+    assert kept == [("best", 1), *((None, step) for step in [*range(8, 100, 8), 100])]
+
+
+def test_large_checkpoints_are_thinned_out_to_the_bound(keep):
+    assert keep([(None, step) for step in range(1, 11)], archive.MOST_BYTES // 2) == [(None, 4), (None, 8), (None, 10)]
+
+
+def test_a_later_run_keeps_only_what_the_first_has_and_each_step_once(keep):
+    kept = keep([(None, step) for step in (1, 2, 3, 2, 3, 4, 5)], wanted=[Label(None, 2), Label(None, 9)])
+    assert kept == [(None, 2), (None, 5)]

@@ -1,0 +1,46 @@
+import json
+import random
+
+import numpy
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed.checkpoint as dcp
+from flytekit import FlyteDirectory
+
+from flytekitplugins.torchelastic.rehearsal import values
+
+WRITERS = {
+    "model.pt": torch.save,
+    "model.ckpt": lambda state, file: torch.save(state | {"when": 12.5}, file),
+    "model.safetensors": safetensors.torch.save_file,
+    "model.npz": lambda state, file: numpy.savez(file, **state),
+    "shards": lambda state, file: dcp.save(state, checkpoint_id=file, no_dist=True),
+}
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_folder_is_the_tensors_in_its_files(tmp_path, name):
+    WRITERS[name]({"weight": torch.arange(3.0)}, tmp_path / name)
+    (tmp_path / "log.txt").write_text("12:00 saved")
+    (tmp_path / "state.json").write_text(json.dumps({"took": 3}))
+    found = dict(values.flatten(FlyteDirectory(str(tmp_path))))
+    assert {keys: each.tolist() for keys, each in found.items()} == {(name, "weight"): [0, 1, 2]}
+
+
+def test_a_folder_with_no_tensor_is_the_values_in_its_json(tmp_path):
+    (tmp_path / "scores.json").write_text(json.dumps({"accuracy": 0.5, "model": "/tmp/a/model.pt"}))
+    assert dict(values.flatten(FlyteDirectory(str(tmp_path)))) == {("scores.json", "accuracy"): 0.5}
+
+
+def test_paths_and_random_states_are_left_out(tmp_path):
+    generators = [random.getstate(), numpy.random.get_state(), numpy.random.default_rng(), torch.get_rng_state()]
+    paths = [tmp_path, str(tmp_path), "s3://bucket/key", f"saved in {tmp_path}"]
+    state = {"left out": generators + paths, "name": "org/model", "scores": {str(tmp_path / "a.ckpt"): 1.0}}
+    assert dict(values.flatten(state)) == {("name",): "org/model", ("scores", "a.ckpt"): 1.0}
+
+
+def test_a_later_rank_has_only_the_values_in_which_it_differs(node, tmp_path):
+    node.save(*({"same": 1, "own": rank} for rank in range(2)))
+    assert values.of_checkpoint(node.stored.uri, tmp_path) == [{("same",): 1, ("own",): 0}, {("own",): 1}]

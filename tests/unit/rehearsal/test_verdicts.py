@@ -1,0 +1,130 @@
+"""From runs' real checkpoints and metrics to a verdict."""
+
+import itertools
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from flytekitplugins.torchelastic.rehearsal import gaps, verdicts
+from flytekitplugins.torchelastic.rehearsal.events import Events, Label
+from flytekitplugins.torchelastic.rehearsal.runs import Outcome
+from tests.harness.node import Node
+
+NO_OUTPUTS = SimpleNamespace(find_task=lambda: SimpleNamespace(python_interface=SimpleNamespace(outputs={})))
+
+
+def weights(error=0.0, dtype=torch.float32, **others):
+    return {"model": {"weight": torch.full([4], 1 + error, dtype=dtype)}, **others}
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Makes a run of its states at steps 10, 20 and so on. A list has one state for each rank."""
+    numbers = itertools.count()
+
+    def make(*states, metrics=None):
+        node = Node(tmp_path / str(next(numbers)))
+        checkpoints = {}
+        for step, state in zip(itertools.count(10, 10), states):
+            checkpoints[Label(None, step)] = node.save(*state if isinstance(state, list) else [state]).uri
+        events = Events(metrics={(10, name, 0): value for name, value in (metrics or {}).items()})
+        return Outcome(node.folder, None, {}, checkpoints, {None: Label(None, step)}, events, 0, False, 0)
+
+    return make
+
+
+@pytest.fixture(autouse=True)
+def environment_is_kept(mocker):
+    mocker.patch.dict("os.environ")
+
+
+def judge(calm, struck, again=None, fault="kill", **facts):
+    facts = {"rounds_differently": fault == "resize", "saved_after_fault": set(struck.checkpoints)} | facts
+    noise = verdicts.Noise(gaps.compare(NO_OUTPUTS, calm, again or calm))
+    return verdicts.judge(verdicts.Trial(fault, **facts), gaps.compare(NO_OUTPUTS, calm, struck), noise)
+
+
+def test_the_first_step_that_differs_is_named_with_the_key_that_is_nearest_to_the_cause(run):
+    def state(error, rate):
+        return weights(error, optimizer={"param_groups": [{"lr": rate}]})
+
+    found = judge(run(*[state(0, 0.003)] * 3), run(state(0, 0.003), state(0.1, 0.0074), state(0.2, 0.1)))
+    assert (found.verdict, found.step, found.key) == ("differs", 20, "optimizer.param_groups.0.lr")
+    assert found.finding.endswith("0.0074, where the undisturbed run has 0.003") and "scheduler" in found.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("noise", "error", "verdict"),
+    [
+        (0, 0, "same"),
+        (0, 2e-7, "differs"),
+        (1e-4, 5e-5, "same"),
+        (1e-4, 9e-4, "unknown"),
+        (1e-4, 1.1e-3, "differs"),
+        (0.5, 0, "unknown"),
+        (0.5, 0.4, "unknown"),
+    ],
+)
+def test_a_difference_is_judged_against_the_noise(run, noise, error, verdict):
+    assert judge(run(weights()), run(weights(error)), run(weights(noise))).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("dtype", "error", "facts", "verdict"),
+    [
+        (torch.float32, 1e-5, {}, "same"),
+        (torch.float64, 1e-5, {}, "differs"),
+        (torch.bfloat16, 8e-3, {}, "same"),
+        (torch.float32, 8e-3, {}, "differs"),
+        (torch.float32, 8e-3, {"autocast": ["bfloat16"]}, "same"),
+        (torch.float32, 8e-3, {"tolerance": 1e-2}, "same"),
+        (torch.float32, 1e-5, {"tolerance": 0}, "differs"),
+        (torch.float32, 0.1, {"chance": ["dropout"]}, "unknown"),
+        (torch.float32, 0.1, {"chance": ["dropout"], "differs_without_resize": True}, "differs"),
+    ],
+)
+def test_after_a_resize_rounding_and_chance_are_allowed_for(run, dtype, error, facts, verdict):
+    found = judge(run(weights(0, dtype)), run([weights(error, dtype)] * 2), fault="resize", **facts)
+    assert found.verdict == verdict and ("dropout" in "".join(found.notes)) == (verdict == "unknown")
+
+
+def test_rounding_that_grows_after_the_fault_is_not_called_a_mistake(run):
+    assert judge(run(weights(), weights()), run(weights(1e-6), weights(0.1)), fault="resize").verdict == "unknown"
+
+
+def test_timings_and_ids_never_count_whatever_they_are_called(run):
+    def state(seconds, took):
+        return weights(elapsed=seconds, took=[took], run_id=f"run-{took}")
+
+    calm, again = (run(state(5, took), metrics={"tokens/s": 5}) for took in (1.0, 1.001))
+    found = judge(calm, run(state(99, 7.0), metrics={"tokens/s": 1}), again)
+    assert found.verdict == "same" and "run_id, took" in found.notes[0].replace(" and", ",")
+
+
+def test_a_layer_that_is_named_like_a_timing_counts(run):
+    calm, struck = (run({"model": {"time_embedding.weight": torch.full([2], value)}}) for value in (1.0, 2.0))
+    assert judge(calm, struck).verdict == "differs"
+
+
+def test_a_ranks_own_value_counts_unless_the_job_has_resized(run):
+    calm, struck = (run([weights(total=1.0), weights(total=second)]) for second in (2.0, 3.0))
+    assert "total on rank 1: 3, where" in judge(calm, struck).finding
+    assert judge(calm, struck, fault="resize").verdict == "same"
+
+
+def test_a_metric_counts_and_so_does_a_run_that_ends_early(run):
+    calm = run(weights(), weights(), metrics={"loss": 1.0})
+    assert judge(calm, run(weights(), weights(), metrics={"loss": 2.0})).key == "loss"
+    assert "step: 10, where the undisturbed run has 20" in judge(calm, run(weights())).finding
+
+
+def test_a_run_is_not_the_same_unless_something_after_the_fault_was_compared(run):
+    assert judge(run(weights()), run(weights()), saved_after_fault=()).verdict == "unknown"
+
+
+@pytest.mark.parametrize(
+    ("found", "code"), [("same same", 0), ("same unknown", 2), ("unknown differs", 1), ("failed same", 1)]
+)
+def test_the_exit_code(found, code):
+    assert verdicts.exit_code([verdicts.Verdict("kill", each) for each in found.split()]) == code
