@@ -13,6 +13,7 @@ from flytekit.clis.sdk_in_container.run import is_optional
 from examples import digits
 from flytekitplugins.torchelastic.spec.pod import NCCL_VARIABLES
 from tests.harness.flyte import BIN, ROOT, register
+from tests.rehearsal.examples import write_images
 
 
 def needs(module):
@@ -85,13 +86,7 @@ def test_fine_tuning_a_public_language_model():
 @needs("torchvision")
 @pytest.mark.slow
 def test_resnet(tmp_path):
-    from PIL import Image
-
-    for part, count in (("train", 32), ("val", 4)):
-        for colour in ("red", "blue"):
-            (tmp_path / part / colour).mkdir(parents=True)
-            for number in range(count):
-                Image.new("RGB", (40, 40), colour).save(tmp_path / part / colour / f"{number}.png")
+    write_images(tmp_path)
     output = pyflyte(
         "run", "examples/resnet.py", "train", "--images", tmp_path, "--epochs", 5, "--side", 32, "--global_batch", 16
     )

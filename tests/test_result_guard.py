@@ -81,3 +81,16 @@ def test_a_pod_whose_flytekit_goes_round_the_guard_does_not_exit_0(define, tmp_p
     with Job(attempt(define, tmp_path, "nnodes=2", on_import)) as job:
         assert job.start(1).finish().retryable and job.exits == [(1, 1)]
         assert f"flytekit {flytekit.__version__} has stored one behind the plugin's back" in job.log(1)
+
+
+def test_a_pod_that_is_told_to_stop_just_before_its_end_waits_for_no_second_signal(define, tmp_path):
+    on_import = """
+    from flytekitplugins.torchelastic import node
+    from flytekitplugins.torchelastic.flyte.node_thread import NodeThread
+    node._EXIT_PATIENCE = 3600
+    def run_and_await_signal(self, run=NodeThread.run):
+        return run(self) or signal.pause()
+    NodeThread.run = run_and_await_signal
+    """.strip()
+    with Job(attempt(define, tmp_path, "nnodes=2", on_import)) as job:
+        assert job.start().finish().outputs == {"o0": 2}

@@ -4,8 +4,6 @@ import collections
 import hashlib
 import itertools
 import json
-import random
-import signal
 
 import numpy
 import pytest
@@ -15,8 +13,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from flytekitplugins.torchelastic import ElasticSampler
-from tests.harness import operator, sampled
-from tests.harness.flyte import Attempt, wait_until
+from tests.harness import churn, sampled
 
 
 def batches(length, size, steps, **options):
@@ -127,40 +124,9 @@ def test_only_a_second_pass_over_the_loader_gets_a_warning(workers, capfd):
 def test_pods_that_come_and_go_see_the_batches_and_reach_the_weights_of_one_rank(
     elastic, tmp_path, seed, ranks_a_replica
 ):
-    timeouts = {"last_call_timeout": 0.2, "keep_alive_interval": 1.5}
-    body = "from tests.harness import sampled\nreturn sampled.train(Path(folder), ranks_a_replica)"
-    config = {"nnodes": "1:3", "nproc_per_node": ranks_a_replica, "rdzv_configs": timeouts}
-    work = elastic(body, "list[float]", "folder: str, ranks_a_replica: int", **config)
-    attempt = Attempt(tmp_path, work, {"folder": str(tmp_path), "ranks_a_replica": ranks_a_replica})
-    chance = random.Random(seed)
-    with operator.Job(attempt, forked=True) as job:
-
-        def await_steps_on(nodes):
-            before = len(sampled.notes(tmp_path))
-            count = nodes * chance.randint(2, 6)
-
-            def has_made_them():
-                return sum(each["replicas"] == nodes for each in sampled.notes(tmp_path)[before:]) >= count
-
-            wait_until(has_made_them, f"steps on {nodes} nodes")
-
-        job.start()
-        await_steps_on(3)
-        lost = chance.sample(range(3), 2)
-        for left, index, number in zip((2, 1), lost, chance.sample([signal.SIGKILL, signal.SIGTERM], 2), strict=True):
-            job.delete(index, number, replace=False)
-            await_steps_on(left)
-        wait_until(lambda: len(job.pods) == 1, "the pods to go")
-        job.start(*lost)
-        await_steps_on(3)
-        (tmp_path / "finish").touch()
-        weights = job.finish().outputs["o0"]
-    seen = collections.defaultdict(dict)
-    for each in sampled.notes(tmp_path):
-        seen[each["step"], each["round"], each["replicas"]][each["replica"]] = each["samples"]
-    whole = [(step, parts) for (step, _, replicas), parts in seen.items() if len(parts) == replicas]
-    steps = max(step for step, _ in whole)
+    weights, made = churn.run(elastic, tmp_path, "sampled", seed, ranks_a_replica)
+    steps = max(step for step, _ in made)
     expected = batches(sampled.LENGTH, sampled.GLOBAL_BATCH, steps)
-    assert {step for step, _ in whole} == set(range(1, steps + 1))
-    assert all(joined(parts[each] for each in sorted(parts)) == expected[step - 1] for step, parts in whole)
+    assert {step for step, _ in made} == set(range(1, steps + 1))
+    assert all(samples == expected[step - 1] for step, samples in made)
     assert weights == pytest.approx(sampled.weights_of_one_rank(expected), abs=1e-9, rel=0)

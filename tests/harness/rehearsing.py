@@ -2,9 +2,10 @@
 
 import json
 import os
-import re
+import shutil
 import signal
 import sys
+import tempfile
 from pathlib import Path
 
 from flytekitplugins.torchelastic.rehearsal.cluster.forked import ForkedCommand
@@ -13,21 +14,20 @@ from .flyte import MODULE_PREFIX, ROOT, wait_until
 
 
 class Rehearsing:
-    def __init__(self, folder, *words, file="train.py", task="train"):
-        self._folder = Path(folder)
-        self._log = self._folder / "rehearse.log"
-        self._log.unlink(missing_ok=True)
+    """When it has ended, `left` is a folder with all that it has left in its temporary folder."""
+
+    def __init__(self, folder, *words, file="train.py", task="train", terminal=None):
+        self._log = Path(terminal or Path(folder, "rehearse.log"))
+        self._temporary = tempfile.mkdtemp()
+        self.left = Path(folder, "left")
         path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        environment = os.environ | {"PYTHONPATH": path, "TMPDIR": self._temporary}
         command = ["flyte-elastic", "rehearse", str(file), task, *map(str, words)]
-        self.process = ForkedCommand(command, os.environ | {"PYTHONPATH": path}, self._folder, self._log, _enter)
+        self.process = ForkedCommand(command, environment, folder, self._log, _enter)
 
     @property
     def output(self):
-        return self._log.read_text() if self._log.exists() else ""
-
-    @property
-    def logs(self):
-        return Path(re.search(r"The runs' logs are in (.*)", self.output)[1])
+        return self._log.read_text()
 
     @property
     def verdicts(self):
@@ -35,13 +35,18 @@ class Rehearsing:
         assert "[\n  {" in self.output, self.output
         return {each["fault"]: each for each in json.loads(self.output[self.output.index("[\n  {") :])}
 
-    def finish(self, timeout=600):
+    @property
+    def summary(self):
+        return {fault: each["verdict"] for fault, each in self.verdicts.items()}
+
+    def finish(self, timeout=900):
         try:
             wait_until(lambda: self.process.poll() is not None, "the rehearsal's end", timeout)
         finally:
             if self.process.poll() is None:
                 os.kill(self.process.pid, signal.SIGTERM)
             self.code = self.process.wait()
+            shutil.move(self._temporary, self.left)
         return self
 
 

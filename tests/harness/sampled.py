@@ -38,11 +38,6 @@ def weights_of_one_rank(batches):
     return _weights(model)
 
 
-def notes(folder):
-    file = folder / "samples"
-    return [json.loads(line) for line in file.read_text().split("\n")[:-1]] if file.exists() else []
-
-
 def train(folder, ranks_a_replica):
     """With several ranks a replica, each is in a data-parallel subgroup of its own."""
     dist.init_process_group("gloo")

@@ -13,9 +13,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 def test_a_right_program_is_the_same_after_each_fault(tmp_path, name):
     done = rehearse(tmp_path, programs.right(name))
     faults = ["kill", "preempt", "resize"][: 3 if 'nnodes="' in programs.RIGHT[name] else 2]
-    assert {fault: each["verdict"] for fault, each in done.verdicts.items()} == dict.fromkeys(faults, "same"), (
-        done.output
-    )
+    assert done.summary == dict.fromkeys(faults, "same"), done.output
     assert done.code == 0 and "would not have survived" not in done.output
 
 

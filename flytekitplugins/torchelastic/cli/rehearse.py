@@ -68,7 +68,7 @@ def rehearse(
     source = Source(find_task, functools.partial(tasks.parse_inputs, words=inputs), nproc_per_node)
     logs = Path(tempfile.mkdtemp(prefix="rehearsal-"))
     verdicts = []
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     try:
         with contextlib.closing(Rehearsal(logs, tolerance)) as rehearsal, _status_line() as status:

@@ -54,6 +54,9 @@ def parse_inputs(task: ElasticTask, words: Sequence[str]) -> dict[str, Any]:
     command = run.YamlFileReadingCommand(task.name, options, help=f"The inputs of {task.name}.")
     try:
         given = command.make_context("--", list(words), obj=level.obj).params
+        # Newer versions of click take flytekit's default of None for a value.
+        if missing := [option for option in options if option.required and given[option.name] is None]:
+            raise click.MissingParameter(param=missing[0])
     except click.UsageError as error:
         takes = " ".join(f"--{name}" for name in declared) or "none"
         raise click.ClickException(f"The task's inputs: {error.format_message()} It takes: {takes}") from None

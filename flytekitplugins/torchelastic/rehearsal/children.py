@@ -15,9 +15,11 @@ from typing import Any, TypeVar
 
 import click
 from flytekit import FlyteContextManager
+from flytekit.core.data_persistence import FileAccessProvider
 
 from ..core.log import log
 from ..core.text import one_line
+from .cluster.forked import start_flytekit_anew
 
 _T = TypeVar("_T")
 
@@ -44,14 +46,16 @@ def in_child(scratch: Path, function: Callable[..., _T], *arguments: Any) -> _T:
 
 
 def _answer(connection: Connection, scratch: Path, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     log.setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
     tempfile.tempdir = str(scratch)
-    FlyteContextManager.initialize()
+    start_flytekit_anew()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    files = FileAccessProvider(scratch / "files", str(scratch / "files"))
     answer: tuple[str | None, Any]
     try:
-        answer = (None, function(*arguments))
+        with FlyteContextManager.with_context(FlyteContextManager.current_context().with_file_access(files)):
+            answer = (None, function(*arguments))
     except click.ClickException as error:
         answer = (error.format_message(), None)
     except Exception as error:

@@ -62,8 +62,8 @@ class _Node(Pod):
         self, subject: Subject, variables: dict[str, str], forks: bool, marks: Callable[[], list[Path]]
     ) -> None:
         super().__init__()
-        # A socket's path is short, and a DataLoader makes one in the temporary folder.
-        self._disk = Path(tempfile.mkdtemp(prefix="", dir=subject.scratch))
+        # It is not among the rehearsal's other files, as a DataLoader makes a socket here, whose path must be short.
+        self._disk = Path(tempfile.mkdtemp(prefix="node-"))
         self._folder = _mirror(Path.cwd(), self._disk / "root")
         self._variables = variables | {"TMPDIR": str(self._disk), "PWD": str(self._folder)}
         self._forks = forks

@@ -11,8 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from flytekit import FlyteContextManager
-from flytekit.core.data_persistence import FileAccessProvider
 from flytekit.models.task import TaskTemplate
 
 from ..config import Elastic
@@ -46,7 +44,7 @@ class Source:
 @dataclass(frozen=True)
 class Subject:
     scratch: Path
-    """The folder for all of the rehearsal's files but its logs."""
+    """The folder for all of the rehearsal's files but its logs and its nodes' disks."""
     template: TaskTemplate
     template_with_spare_restart: TaskTemplate
     inputs: bytes
@@ -81,7 +79,7 @@ def describe(source: Source, scratch: Path) -> Subject:
         scratch=scratch,
         template=manifest.registered(task.with_config(config)),
         template_with_spare_restart=manifest.registered(task.with_config(with_spare_restart)),
-        inputs=_inputs(source, task, scratch),
+        inputs=encode_inputs(task, source.parse_inputs(task)),
         nodes=sizes[0],
         other_nodes=sizes[1] if len(sizes) > 1 else None,
         workers=shares[0][0],
@@ -134,6 +132,9 @@ def _local_config(task: ElasticTask, workers: int) -> Elastic:
     config.preflight = False
     config.dshm_mount_path = pod.SHM_PATH
     config.run_policy = None
+    if config.start_method == "forkserver":
+        # With nothing to preload, a lone worker may be spawned, and would import torch in each round.
+        config.preload = ["torch", *config.preload]
     if task.max_nodes > 1:
         config.max_preemptions = (config.max_preemptions or 0) + _LOSSES_OF_A_RUN
     return config
@@ -148,9 +149,3 @@ def _libraries(config: Elastic) -> list[str]:
 def _is_installed(package: str) -> bool:
     """A project may have a module of its own by such a name."""
     return "-packages" in str(getattr(importlib.util.find_spec(package), "origin", ""))
-
-
-def _inputs(source: Source, task: ElasticTask, scratch: Path) -> bytes:
-    files = FileAccessProvider(scratch / "inputs", str(scratch / "inputs"))
-    with FlyteContextManager.with_context(FlyteContextManager.current_context().with_file_access(files)):
-        return encode_inputs(task, source.parse_inputs(task))

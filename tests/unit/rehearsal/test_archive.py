@@ -1,26 +1,25 @@
-import dataclasses
-from pathlib import Path
-
 import pytest
 
 from flytekitplugins.torchelastic.checkpoint.contents import CONTENTS, Contents
 from flytekitplugins.torchelastic.core import checksums
+from flytekitplugins.torchelastic.core.records import StoredCheckpoint
 from flytekitplugins.torchelastic.rehearsal import archive
 from flytekitplugins.torchelastic.rehearsal.events import Label
 from flytekitplugins.torchelastic.worker.witness import link_checkpoint
 
 
 @pytest.fixture
-def keep(node, tmp_path):
+def keep(tmp_path):
     """Returns the labels that are kept of a run's saves, each of which claims to have `size` bytes."""
-    node.save({"value": 1})
     (inbox := tmp_path / "inbox").mkdir()
 
     def run(labels, size=1, wanted=None):
         kept = archive.Archive(tmp_path / "kept", wanted)
         for number, (series, step) in enumerate(labels):
-            stored = dataclasses.replace(node.stored, id=f"round-{number}", series=series, step=step, size=size)
-            Path(stored.uri, CONTENTS).write_bytes(checksums.dump(Contents(stored, [], {})))
+            (folder := tmp_path / f"step-{step}-round-{number}").mkdir()
+            stored = StoredCheckpoint(f"round-{number}", step, None, str(folder), size, 1, 0, series=series)
+            contents = Contents(stored, ["file"], {"file": size}, checksums={"file": "0"})
+            (folder / CONTENTS).write_bytes(checksums.dump(contents))
             link_checkpoint(stored, inbox)
             kept.take(inbox)
             assert not any(inbox.iterdir()) and set((tmp_path / "kept").iterdir()) == set(kept.folders.values())

@@ -13,6 +13,7 @@ from flytekitplugins.torchelastic import ElasticLoader
 from flytekitplugins.torchelastic.checkpoint import preview
 from flytekitplugins.torchelastic.checkpoint.flattening import Flattened
 from flytekitplugins.torchelastic.worker.checkpoints import random_states
+from tests.harness.printed import blocks_of
 
 PARTS = 6
 
@@ -252,3 +253,45 @@ def test_another_loader_is_refused_at_another_size_only_if_its_ranks_differed(no
         with pytest.raises(ValueError, match="ElasticLoader"):
             node.checkpoint(2, 3).load({"loader": fresh})
         assert fresh.place == 0
+
+
+def recipe(word, files):
+    """Returns the `open_part` that the data guide prints."""
+    (source,) = [each for each in blocks_of("docs/guides/data.md", "python") if word in each]
+    exec(source, names := {"files": files, "random": random, "numpy": numpy, "torch": torch})
+    return names["open_part"]
+
+
+def test_the_guides_files_of_tokens(node, tmp_path):
+    for part in range(8):
+        (numpy.arange(512 * (2 + part) + 9, dtype=numpy.uint16) + 5000 * part).tofile(tmp_path / f"{part}.bin")
+    open_part = recipe("class Tokens", list(tmp_path.glob("*.bin")))
+    steps = steps_through_resizes(node, open_part, [(2, 1), (8, 3), (1, 2), (4, 5)], parts=8)
+    starts = [[5000 * part + 512 * (step % (2 + part)) for part in range(8)] for step in range(11)]
+    assert [[batch.flatten().tolist() for batch in step] for step in steps] == [
+        [list(range(start, start + 512)) for start in step] for step in starts
+    ]
+
+
+@pytest.mark.slow
+def test_the_guides_parquet_files_give_each_row_once_through_resizes(node, tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    files = [str(tmp_path / f"{number:02}.parquet") for number in range(16)]
+    for number, file in enumerate(files):
+        datasets.Dataset.from_dict({"row": range(18 * number, 18 * number + 18)}).to_parquet(file, batch_size=5)
+    open_part = recipe("from_parquet", files)
+    steps = steps_through_resizes(node, open_part, [(2, 2), (4, 4), (1, 3), (8, 2)], parts=8)
+    rows = [[batch["row"].tolist() for batch in step] for step in steps]
+    assert sorted(row for step in rows[:9] for batch in step for row in batch) == list(range(16 * 18))
+    assert rows == [[batch["row"].tolist() for batch in step] for step in take(ElasticLoader(open_part, 8), 11)]
+
+
+@pytest.mark.slow
+def test_a_hugging_face_stream_that_is_split_by_node_is_refused_where_the_job_can_resize():
+    datasets = pytest.importorskip("datasets")
+    from datasets.distributed import split_dataset_by_node
+
+    stream = split_dataset_by_node(datasets.Dataset.from_dict({"row": range(8)}).to_iterable_dataset(4), 0, 2)
+    with pytest.raises(ValueError, match="ElasticLoader"):
+        preview.check({"rows": stream}, can_resize=True)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from flytekit import FlyteContextManager
+from flytekit.interfaces.random import random as flyte_random
 
 from ...agent import forking
 from ...core import _cpython
@@ -44,7 +45,7 @@ class ForkedCommand:
             _write_only_to(log)
             _forget_the_parent()
             enter_pod()
-            FlyteContextManager.initialize()
+            start_flytekit_anew()
             sys.argv[:] = command
             _run_as_script(main)
 
@@ -63,6 +64,12 @@ class ForkedCommand:
     def kill(self) -> None:
         if self.poll() is None:
             os.kill(self.pid, signal.SIGKILL)
+
+
+def start_flytekit_anew() -> None:
+    """Forks of one process would otherwise share its context, and all draw the same names for their files."""
+    flyte_random.seed()
+    FlyteContextManager.initialize()
 
 
 def _run_as_script(main: Callable[[], object]) -> None:

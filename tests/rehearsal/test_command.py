@@ -1,0 +1,134 @@
+"""What the command takes, says and leaves."""
+
+import contextlib
+import os
+import pty
+import signal
+import textwrap
+from pathlib import Path
+
+import psutil
+import pytest
+
+from flytekitplugins.torchelastic.agent.processes import is_running
+from tests.harness.flyte import wait_until
+from tests.harness.rehearsing import Rehearsing, rehearse
+
+from .programs import HEADER
+
+LOOP = """
+model, optimizer = build()
+for step in Steps({"model": model, "optimizer": optimizer}, 12, save_every=3):
+    learn(model, optimizer, batch_of(step))
+"""
+
+
+def program(body=LOOP, config="max_restarts=1", takes=""):
+    return f"{HEADER}\n@task(task_config=Elastic({config}))\ndef train({takes}) -> None:{textwrap.indent(body, '    ')}"
+
+
+@pytest.mark.parametrize(
+    ("words", "config", "message"),
+    [
+        (["--fault", "resize"], "nnodes=2", "only nnodes=2. For example: Elastic(nnodes='2:4')"),
+        (["--fault", "flood"], "", "'flood' is not one of 'kill', 'preempt', 'resize'"),
+        (["--tolerance", "-1"], "", "-1.0 is not a number of 0 or more. For example"),
+        (["--total", "3"], "", "go after --. For example: flyte-elastic rehearse train.py train -- --total VALUE"),
+        (["--", "--total", "many"], "", "'many' is not a valid integer. It takes: --total"),
+        ([], "", "Missing option '--total'"),
+        (["--", "--total", "3"], "nnodes=200", "would start 200 nodes"),
+    ],
+)
+def test_bad_input_is_refused_before_any_run(tmp_path, words, config, message):
+    takes = "total: int" + " = 1" * ("--fault" in words)
+    done = rehearse(tmp_path, program(config=config, takes=takes), *words)
+    assert done.code and message in done.output and not any(done.left.iterdir()), done.output
+
+
+@pytest.mark.slow
+def test_inputs_are_taken_as_pyflyte_takes_them_and_only_the_logs_are_left(tmp_path):
+    (tmp_path / "rows.txt").write_text("rows")
+    body = """
+assert (open(file).read(), open("rows.txt").read(), sizes, flag, note) == ("rows", "rows", [1, 2], True, None)
+assert os.environ["LOCAL_WORLD_SIZE"] == "2"
+Path("litter").touch()
+"""
+    takes = "file: FlyteFile, sizes: list[int], flag: bool = False, note: Optional[str] = None"
+    inputs = ["--", "--file", "rows.txt", "--sizes", "[1, 2]", "--flag"]
+    done = rehearse(tmp_path, program(body + LOOP, "nproc_per_node='gpu'", takes), "--nproc-per-node", 2, *inputs)
+    assert (done.code, done.summary) == (0, {"kill": "same", "preempt": "same"}), done.output
+    assert done.output.count("With its own max_restarts=0, the job would not have survived this") == 1
+    (logs,) = done.left.iterdir()
+    assert logs.name in done.output and not (tmp_path / "litter").exists()
+    assert {each.name for each in logs.iterdir()} == {"undisturbed", "undisturbed-again", "kill", "preempt"}
+    assert "was killed by SIGKILL" in (logs / "kill" / "attempt-0-worker-0.log").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("body", "config", "fault", "verdict", "reason"),
+    [
+        ("\nbuild()", "", "kill", "unknown", "the task never saves"),
+        ("\nraise KeyError('no such\\x1b[2J')", "", "kill", "failed", "fails even with no fault"),
+        (LOOP.replace("batch_of(step)", "batch_of(random.getrandbits(30))"), "", "kill", "unknown", "already differ"),
+        (
+            LOOP.replace("build()", "build(0.5); torch.manual_seed(int(os.environ['WORLD_SIZE']))").replace(
+                "    learn", "    torch.rand(int(os.environ['WORLD_SIZE']))\n    learn"
+            ),
+            "nnodes='1:2'",
+            "resize",
+            "unknown",
+            "has dropout",
+        ),
+    ],
+    ids=["never saves", "fails", "is noisy", "has dropout"],
+)
+def test_a_task_that_cannot_be_judged_is_told_why(tmp_path, body, config, fault, verdict, reason):
+    done = rehearse(tmp_path, program(body, config), "--fault", fault)
+    assert (done.summary, done.code) == ({fault: verdict}, 1 if verdict == "failed" else 2), done.output
+    assert reason in done.output and "\x1b" not in done.output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_it_listens_on_loopback_only_and_leaves_nothing_when_it_is_stopped(tmp_path, number):
+    body = f"""
+dist.init_process_group("gloo")
+save_checkpoint({{"weights": torch.ones(1000)}}, 1).result()
+batches = iter(DataLoader(data, num_workers=1))
+next(batches)
+dist.barrier()
+Path({str(tmp_path)!r}, "ready").touch()
+signal.pause()
+"""
+    (tmp_path / "train.py").write_text(program(body, "nnodes='2:3'"))
+    rehearsing = Rehearsing(tmp_path)
+    try:
+        wait_until((tmp_path / "ready").exists, "the workers")
+        processes = psutil.Process(rehearsing.process.pid).children(recursive=True)
+        sockets = [each for process in processes for each in process.net_connections() if each.status == "LISTEN"]
+        files = [each.path for process in processes for each in (*process.memory_maps(), *process.open_files())]
+    finally:
+        os.killpg(rehearsing.process.pid, number)
+        rehearsing.finish()
+    assert len(sockets) >= 4 and {each.laddr.ip.removeprefix("::ffff:") for each in sockets} <= {"127.0.0.1", "::1"}
+    assert rehearsing.code == 130 and "The runs' logs are in" in rehearsing.output
+    assert not [process for process in processes if is_running(process)]
+    in_memory = {Path(*Path(file).parts[:4]) for file in files if file.startswith("/dev/shm/")}
+    assert in_memory and not [each for each in in_memory if each.exists()]
+    assert [each.name for each in rehearsing.left.glob("*/*")] == ["undisturbed"]
+
+
+@pytest.mark.slow
+def test_a_terminal_shows_the_progress(tmp_path, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    (tmp_path / "train.py").write_text(program())
+    screen, terminal = pty.openpty()
+    rehearsing = Rehearsing(tmp_path, "--fault", "kill", terminal=os.ttyname(terminal))
+    shown = os.read(screen, 1000)
+    os.close(terminal)
+    with contextlib.suppress(OSError), open(screen, "rb", buffering=0) as stream:
+        while piece := stream.read(1000):
+            shown += piece
+    assert rehearsing.finish().code == 0
+    assert b"Run 1 of 3, undisturbed: " in shown and b"Run 3 of 3, kill: " in shown and b"kill     same" in shown

@@ -1,0 +1,19 @@
+"""Each example that trains passes a rehearsal."""
+
+import pytest
+
+from tests.harness.flyte import ROOT
+from tests.harness.rehearsing import Rehearsing
+
+from .examples import EXAMPLES
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example(tmp_path, name):
+    example = EXAMPLES[name]
+    pytest.importorskip(example.needs)
+    inputs = example.inputs(tmp_path)
+    done = Rehearsing(tmp_path, "--json", "--", *inputs, file=ROOT / f"examples/{name}.py", task=example.task).finish()
+    assert list(done.summary.values()) == example.verdicts.split(), done.output
