@@ -42,6 +42,7 @@ def train(epochs: int = 10) -> float:
     pixels, digits = load_digits(return_X_y=True)
     images, labels = torch.tensor(pixels).float() / 16, torch.tensor(digits)
     held_out = torch.arange(len(labels)) % 5 == 0
+    lightning.seed_everything(0)
     checkpoints = FlyteCheckpoint(monitor="accuracy", mode="max")
     trainer = lightning.Trainer(
         accelerator="gpu" if torch.cuda.is_available() else "cpu",

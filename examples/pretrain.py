@@ -59,11 +59,12 @@ class LanguageModel(nn.Module):
         self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, BYTES))
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Returns the loss of predicting each token from those before it."""
         mask = nn.Transformer.generate_square_subsequent_mask(LENGTH, tokens.device)
-        hidden = self.tokens(tokens) + self.places.weight
+        hidden = self.tokens(tokens[:, :-1]) + self.places.weight
         for block in self.blocks:
             hidden = block(hidden, mask, is_causal=True)
-        return self.head(hidden)
+        return nn.functional.cross_entropy(self.head(hidden).transpose(1, 2), tokens[:, 1:])
 
 
 @task(
@@ -99,8 +100,7 @@ def pretrain(total: int = 200, save_every: int = 50, texts: Optional[FlyteDirect
         optimizer.zero_grad()
         losses = []
         for batch in batches:
-            tokens = batch.to(device)
-            loss = nn.functional.cross_entropy(model(tokens[:, :-1]).transpose(1, 2), tokens[:, 1:])
+            loss = model(batch.to(device))
             (loss / len(batches)).backward()
             losses.append(loss.detach())
         optimizer.step()

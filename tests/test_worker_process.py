@@ -124,3 +124,16 @@ def test_a_unit_tests_patches_apply(monkeypatch, capfd):
 def test_short_of_memory_the_kernel_prefers_a_worker_to_its_agent(elastic):
     own = int(Path("/proc/self/oom_score_adj").read_text())
     assert elastic("return int(Path('/proc/self/oom_score_adj').read_text())")() == min(own + 100, 1000)
+
+
+@pytest.mark.slow
+def test_the_threads_of_fsdps_first_backward_do_not_race_to_renew_torchs_pool(elastic):
+    """A preload makes the fork server set the number of threads."""
+    pytest.importorskip("torch.distributed.fsdp._fully_shard")
+    body = """
+        dist.init_process_group("gloo")
+        model = dist.fsdp.fully_shard(torch.nn.Linear(2, 2), mesh=dist.init_device_mesh("cpu", (8,)))
+        model(torch.ones(2)).sum().backward()
+        return dist.get_world_size()
+        """
+    assert elastic(body, nproc_per_node=8, start_method="forkserver", preload=["torch.distributed.fsdp"])() == 8

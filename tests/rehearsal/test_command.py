@@ -55,7 +55,9 @@ Path("litter").touch()
 """
     takes = "file: FlyteFile, sizes: list[int], flag: bool = False, note: Optional[str] = None"
     inputs = ["--", "--file", "rows.txt", "--sizes", "[1, 2]", "--flag"]
-    done = rehearse(tmp_path, program(body + LOOP, "nproc_per_node='gpu'", takes), "--nproc-per-node", 2, *inputs)
+    source = program(body + LOOP, "nproc_per_node='gpu'", takes) + "print('chatter')"
+    done = rehearse(tmp_path, source, "--nproc-per-node", 2, *inputs)
+    assert "chatter" not in done.output
     assert (done.code, done.summary) == (0, {"kill": "same", "preempt": "same"}), done.output
     assert done.output.count("With its own max_restarts=0, the job would not have survived this") == 1
     (logs,) = done.left.iterdir()
@@ -69,6 +71,7 @@ Path("litter").touch()
     ("body", "config", "fault", "verdict", "reason"),
     [
         ("\nbuild()", "", "kill", "unknown", "the task never saves"),
+        ("\nassert os.environ['TORCHELASTIC_RESTART_COUNT'] != '0'", "max_restarts=1", "kill", "unknown", "by itself"),
         ("\nraise KeyError('no such\\x1b[2J')", "", "kill", "failed", "fails even with no fault"),
         (LOOP.replace("batch_of(step)", "batch_of(random.getrandbits(30))"), "", "kill", "unknown", "already differ"),
         (
@@ -81,7 +84,7 @@ Path("litter").touch()
             "has dropout",
         ),
     ],
-    ids=["never saves", "fails", "is noisy", "has dropout"],
+    ids=["never saves", "restarts", "fails", "is noisy", "has dropout"],
 )
 def test_a_task_that_cannot_be_judged_is_told_why(tmp_path, body, config, fault, verdict, reason):
     done = rehearse(tmp_path, program(body, config), "--fault", fault)

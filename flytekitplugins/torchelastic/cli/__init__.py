@@ -11,12 +11,12 @@ import click
 from flytekit import ImageSpec
 
 from ..core.log import log
+from ..core.streams import stdout_to_stderr
 from ..core.text import one_line
 from ..doctor import examine_here, table
 from ..spec import manifest, pod
 from ..task import ElasticTask
 from . import checkpoints, rehearse, tasks
-from .streams import stdout_to_stderr
 
 _PACKAGE = "flytekitplugins-torchelastic"
 

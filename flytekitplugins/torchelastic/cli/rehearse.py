@@ -21,7 +21,6 @@ from ..rehearsal.rehearsal import Rehearsal
 from ..rehearsal.subject import Source
 from ..rehearsal.verdicts import Verdict, exit_code
 from . import tasks
-from .streams import stdout_to_stderr
 
 _INDENT = max(map(len, FAULTS)) + 2
 _INTERRUPTED = 128 + signal.SIGINT
@@ -73,8 +72,7 @@ def rehearse(
     try:
         with contextlib.closing(Rehearsal(logs, tolerance)) as rehearsal, _status_line() as status:
             status("Loading the task")
-            with stdout_to_stderr():
-                rehearsal.prepare(source, faults)
+            rehearsal.prepare(source, faults)
             for verdict in rehearsal.verdicts(status):
                 status("")
                 click.echo(_lines(verdict), err=as_json)

@@ -52,6 +52,7 @@ def parse_inputs(task: ElasticTask, words: Sequence[str]) -> dict[str, Any]:
         context = FlyteContextManager.current_context()
         options.append(run.to_click_option(level, context, name, variable, kind, default, is_required))
     command = run.YamlFileReadingCommand(task.name, options, help=f"The inputs of {task.name}.")
+    command.add_help_option = False
     try:
         given = command.make_context("--", list(words), obj=level.obj).params
         # Newer versions of click take flytekit's default of None for a value.

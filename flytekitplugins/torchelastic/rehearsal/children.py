@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import logging
 import multiprocessing
 import signal
 import sys
 import tempfile
-import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -17,7 +15,7 @@ import click
 from flytekit import FlyteContextManager
 from flytekit.core.data_persistence import FileAccessProvider
 
-from ..core.log import log
+from ..core.streams import silenced
 from ..core.text import one_line
 from .cluster.forked import start_flytekit_anew
 
@@ -25,7 +23,7 @@ _T = TypeVar("_T")
 
 
 def in_child(scratch: Path, function: Callable[..., _T], *arguments: Any) -> _T:
-    """Its files go under `scratch`. Any error is raised here as a `ValueError`. The runs' logs have the warnings."""
+    """Its files go under `scratch`. Any error is raised here as a `ValueError`. The runs' logs have what it prints."""
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     ours, theirs = context.Pipe(duplex=False)
     child = context.Process(target=_answer, args=(theirs, scratch, function, arguments))
@@ -46,19 +44,17 @@ def in_child(scratch: Path, function: Callable[..., _T], *arguments: Any) -> _T:
 
 
 def _answer(connection: Connection, scratch: Path, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-    log.setLevel(logging.ERROR)
-    warnings.simplefilter("ignore")
     tempfile.tempdir = str(scratch)
     start_flytekit_anew()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     files = FileAccessProvider(scratch / "files", str(scratch / "files"))
+    context = FlyteContextManager.current_context().with_file_access(files)
     answer: tuple[str | None, Any]
     try:
-        with FlyteContextManager.with_context(FlyteContextManager.current_context().with_file_access(files)):
+        with silenced(), FlyteContextManager.with_context(context):
             answer = (None, function(*arguments))
     except click.ClickException as error:
         answer = (error.format_message(), None)
     except Exception as error:
         answer = (str(error) if type(error) is ValueError else one_line(error), None)
-    sys.stdout.flush()
     connection.send(answer)

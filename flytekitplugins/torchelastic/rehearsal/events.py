@@ -37,6 +37,7 @@ class Events:
     chance: set[str] = field(default_factory=set)
     """What makes a step depend on how its batch is split, in words."""
     autocast: set[str] = field(default_factory=set)
+    rounds: set[str] = field(default_factory=set)
     has_loaded: bool = False
     """Whether any rank has loaded or downloaded a checkpoint."""
 
@@ -50,7 +51,7 @@ def read(folder: Path) -> Events:
         for event in map(json.loads, file.read_text().split("\n")[:-1]):
             match event:
                 case {"event": "start", "rank": rank, "ranks": ranks, "round": round_id}:
-                    pass
+                    events.rounds.add(round_id)
                 case {"event": "save"} if rank == 0:
                     label = Label(event["series"], event["step"])
                     events.saves.append(SaveCall(label, event["calls"], event["is_stop"]))

@@ -8,10 +8,8 @@ import math
 import numbers
 import os
 import re
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from ..checkpoint.state import Keys, flat_name
@@ -84,9 +82,8 @@ def compare(source: Source, calm: Outcome, other: Outcome) -> Comparison:
     # flytekit cannot otherwise read a model that the task has returned.
     os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
     comparison = Comparison()
-    scratch = Path(tempfile.gettempdir())
     for label in (label for label in calm.checkpoints if label in other.checkpoints):
-        expected, found = (values.of_checkpoint(run.checkpoints[label], scratch) for run in (calm, other))
+        expected, found = (list(values.of_checkpoint(run.checkpoints[label])) for run in (calm, other))
         if any(expected):
             comparison.checkpoints.append(label)
             _add_ranks(comparison, label, expected, found)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from ..core import text
+from ..core.streams import silenced
 from ..worker.witness import Place
 from . import faults, gaps, nodes, verdicts
 from .children import in_child
@@ -44,7 +45,8 @@ class Rehearsal:
                 "For example: Elastic(nnodes='2:4')"
             )
         self._faults = [each for each in possible if each in wanted or not wanted]
-        self._forks = nodes.warm_up(self._subject)
+        with silenced():
+            self._forks = nodes.warm_up(self._subject)
 
     def verdicts(self, show: Callable[[str], None]) -> Iterator[Verdict]:
         self._show = show
@@ -103,6 +105,8 @@ class Rehearsal:
 
     def _try(self, fault: str, has_differed: bool) -> Verdict:
         calm = self._calm.events
+        if len(calm.rounds) > 1:
+            return Verdict(fault, UNKNOWN, ": the undisturbed run has restarted by itself. Its log says why")
         try:
             places = faults.places(fault, calm, self._calm.checkpoints)
         except faults.NoPlace as reason:

@@ -38,24 +38,26 @@ class File(str):
     """A key that is a file's path within its folder."""
 
 
-def of_checkpoint(address: Path | str, scratch: Path) -> list[Values]:
-    """Returns each rank's values. A rank after the first has only those in which it differs."""
+def of_checkpoint(address: Path | str) -> Iterator[Values]:
+    """Yields each rank's values. A rank after the first has only those in which it differs."""
     single = lookup.LinkedCheckpoint(str(address))._found
     stored = single._stored
-    with tempfile.TemporaryDirectory(dir=scratch) as shared:
+    with tempfile.TemporaryDirectory() as shared:
 
         def as_rank(rank: int) -> Checkpoint:
             storage = RankStorage(current_storage().blobs, None, Path(shared), rank, stored.ranks, lambda *_: None)
             return Checkpoint(stored, storage, is_one_of_several=False)
 
         if as_rank(0)._is_folder():
-            return [dict(_of_files(as_rank(0).download(), ()))]
-        ranks: list[Values] = []
+            yield dict(_of_files(as_rank(0).download(), ()))
+            return
+        first: Values = {}
         for rank in range(stored.ranks):
             state: dict[str, Any] = {}
             as_rank(rank).load(state)
-            ranks.append({keys: each for keys, each in flatten(state) if not (ranks and _has(ranks[0], keys, each))})
-        return ranks
+            own = {keys: each for keys, each in flatten(state) if not _has(first, keys, each)}
+            first = first if rank else own
+            yield own
 
 
 def _has(values: Values, keys: Keys, value: Any) -> bool:
@@ -83,7 +85,7 @@ def flatten(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
     elif isinstance(value, StructuredDataset):
         yield from _of_files(Path(value.literal.uri), keys)
     elif isinstance(value, Checkpoint):
-        for inner, each in of_checkpoint(value.uri, Path(tempfile.gettempdir()))[0].items():
+        for inner, each in next(of_checkpoint(value.uri)).items():
             yield (*keys, *inner), each
     elif len(keys) > _DEEPEST or _is_left_out(value):
         return

@@ -10,6 +10,7 @@ import os
 import pickle
 import signal
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Callable
@@ -131,6 +132,15 @@ def _prepare_process(setup: Setup, dumps_fd: int, forked_from_task: bool) -> Non
     faulthandler.register(STACK_SIGNAL, dumps_fd, all_threads=False)
 
 
+def _renew_thread_pool() -> None:
+    """After a fork, torch replaces its pool when a new thread first uses torch, and aborts if two do so at once."""
+    import torch
+
+    thread = threading.Thread(target=torch.get_num_threads)
+    thread.start()
+    thread.join()
+
+
 def _prepare_libraries(setup: Setup, rank: int, forked_from_task: bool) -> None:
     import torch
 
@@ -145,6 +155,7 @@ def _prepare_libraries(setup: Setup, rank: int, forked_from_task: bool) -> None:
         torch.default_generator.seed()
         if "numpy.random" in sys.modules:
             sys.modules["numpy.random"].seed()
+    _renew_thread_pool()
     if lightning := sys.modules.get("lightning_utilities.core.rank_zero"):
         lightning.rank_zero_only.rank = rank
     random_states.note_start()

@@ -41,6 +41,6 @@ def test_paths_and_random_states_are_left_out(tmp_path):
     assert dict(values.flatten(state)) == {("name",): "org/model", ("scores", "a.ckpt"): 1.0}
 
 
-def test_a_later_rank_has_only_the_values_in_which_it_differs(node, tmp_path):
+def test_a_later_rank_has_only_the_values_in_which_it_differs(node):
     node.save(*({"same": 1, "own": rank} for rank in range(2)))
-    assert values.of_checkpoint(node.stored.uri, tmp_path) == [{("same",): 1, ("own",): 0}, {("own",): 1}]
+    assert list(values.of_checkpoint(node.stored.uri)) == [{("same",): 1, ("own",): 0}, {("own",): 1}]
