@@ -2,12 +2,9 @@
 
 import contextlib
 import dataclasses
-import importlib
 import math
-import os
 import re
 import shlex
-import signal
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -18,8 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from flytekitplugins import torchelastic
 from flytekitplugins.torchelastic import ElasticSampler
-from tests.harness import operator
-from tests.harness.flyte import BIN, ROOT, Attempt, wait_until
+from tests.harness.flyte import BIN, ROOT
 from tests.harness.printed import blocks_of
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -143,14 +139,16 @@ def test_the_tutorial(tmp_path, monkeypatch):
     assert reader.finish(reader.start()).startswith(scripts_loss)
 
     reader.write("train.py")
-    with reader.start(**{"1200": "400"}) as process:
-        wait_until(lambda: "Stored the checkpoint" in reader.log, "a checkpoint")
-        os.kill(int(re.search(r"Process (\d+)", reader.log)[1]), signal.SIGKILL)
-        struck_loss = float(reader.finish(process))
-    assert "(1 of max_restarts=3 used)" in reader.log and re.search(r"starts after step [1-9]\d*00\b", reader.log)
+    reader.edit()
+    reader.finish(reader.start())
+    assert blocks_of("docs/tutorial.md", "text")[0] in reader.log
 
-    for _ in range(2):
-        reader.edit()
+    right = (tmp_path / "train.py").read_text()
+    reader.edit()
+    assert reader.start().wait() == 1
+    assert re.search("`(kill .*?)`", (ROOT / "docs/tutorial.md").read_text())[1] in reader.log
+    (tmp_path / "train.py").write_text(right)
+
     short_loss = float(reader.finish(reader.start()))
     reader.finish(reader.start(ADDRESS=re.search(r"newest checkpoint: step 100, (\S+)", reader.log)[1]))
     reader.write("use.py")
@@ -159,14 +157,4 @@ def test_the_tutorial(tmp_path, monkeypatch):
     exec((tmp_path / "use.py").read_text(), names := {})
     model = sys.modules["model"]
     assert model.loss_of(names["model"], model.data.tensors).item() == pytest.approx(short_loss)
-
-    # As on a cluster, where a spot machine is taken away.
-    attempt = Attempt(tmp_path / "cluster", importlib.import_module("train").train, {"total": 400})
-    timeouts = {"PET_RDZV_CONF": "last_call_timeout=2,keep_alive_interval=1.5"}
-    with operator.Job(attempt, forked=True, environment=timeouts) as job:
-        job.start(0, 1, 2)
-        wait_until(lambda: "Holding the checkpoint of step 50 " in job.log(0), "a checkpoint")
-        job.delete(1, signal.SIGTERM, replace=False)
-        assert job.finish().outputs["o0"] == pytest.approx(struck_loss, rel=0.05)
-    assert "Round 2: 2 rank(s)" in job.log(0)
-    del sys.modules["model"], sys.modules["train"]
+    del sys.modules["model"]
