@@ -123,6 +123,26 @@ signal.pause()
 
 
 @pytest.mark.slow
+def test_what_the_users_folder_has_is_never_written_and_hides_no_mistake(tmp_path):
+    (out := tmp_path / "out").mkdir()
+    (out / "model.pt").write_text("precious")
+    (out / "log").write_text("precious")
+    body = """
+if get_checkpoint():
+    torch.load("out/model.pt")
+torch.save(1, "out/model.pt")
+with open(Path(__file__).resolve().parent / "out" / "log", "a+") as log:
+    log.write("!"), log.seek(0)
+    assert log.read().startswith("precious!")
+Path("out/new").touch()
+"""
+    done = rehearse(tmp_path, program(body + LOOP))
+    assert done.summary == {"kill": "same", "preempt": "failed"}, done.output
+    assert 'torch.load("out/model.pt")' in done.output and "fallback=" not in done.output
+    assert {file.name: file.read_text() for file in out.iterdir()} == {"model.pt": "precious", "log": "precious"}
+
+
+@pytest.mark.slow
 def test_a_terminal_shows_the_progress(tmp_path, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     (tmp_path / "train.py").write_text(program())

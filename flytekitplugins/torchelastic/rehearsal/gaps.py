@@ -30,6 +30,7 @@ _WORDS_OF_CIRCUMSTANCE = re.compile(
     r"|(gpu|cpu|peak|max) memory|(started|created|saved|updated) at|pid|host|hostname|world|replicas"
     r"|restarts?|resumes?|resumed|attempts?)\b"
 )
+_WORDS_OF_RESULTS = re.compile(r"\b(loss|losses|acc|accuracy|error|mse|mae|score|perplexity|reward)\b")
 
 
 class Kind(enum.IntEnum):
@@ -72,6 +73,8 @@ class Comparison:
     """Whether any metric or output was compared."""
     dtypes: set[str] = field(default_factory=set)
     """Those of the floating-point tensors."""
+    left_out: set[str] = field(default_factory=set)
+    """The files that were not read, and the values that were passed over for their names."""
     ranks_own: set[str] = field(default_factory=set)
     """The keys in which a checkpoint's ranks differed."""
 
@@ -84,13 +87,15 @@ def compare(source: Source, calm: Outcome, other: Outcome) -> Comparison:
     comparison = Comparison()
     for label in (label for label in calm.checkpoints if label in other.checkpoints):
         expected, found = (list(values.of_checkpoint(run.checkpoints[label])) for run in (calm, other))
-        if any(expected):
+        if any(each is not values.UNREAD for own in expected for each in own.values()):
             comparison.checkpoints.append(label)
             _add_ranks(comparison, label, expected, found)
     comparison.gaps += [*_metric_gaps(calm, other), *_gaps_at_the_end(calm, other)]
     expected_outputs, outputs = (dict(values.flatten(decode_outputs(task, run.outputs))) for run in (calm, other))
     _add(comparison, Where.OUTPUT, None, expected_outputs, outputs)
-    comparison.has_results = bool(expected_outputs or calm.events.metrics.keys() & other.events.metrics.keys())
+    has_outputs = any(each is not values.UNREAD for each in expected_outputs.values())
+    comparison.has_results = has_outputs or bool(calm.events.metrics.keys() & other.events.metrics.keys())
+    comparison.left_out.update(name for _, name, _ in calm.events.metrics if _is_circumstance((name,), 0))
     return comparison
 
 
@@ -128,20 +133,24 @@ def _add(
     # Numbered files, as of ranks or earlier steps, come and go with the nodes.
     skipped = (found_files - files) | {name for name in files - found_files if re.search(r"\d", name)}
     groups: dict[Keys, list[tuple[Keys, Any, Any]]] = collections.defaultdict(list)
+    others = []
     for keys in dict.fromkeys([*expected, *found]):
         theirs = expected.get(keys, _MISSING)
         ours = found.get(keys, _MISSING)
-        if any(isinstance(key, File) and key in skipped for key in keys) or _is_circumstance(keys, theirs):
+        if any(isinstance(key, File) and key in skipped for key in keys):
             continue
-        if _are_float_tensors(theirs, ours):
+        if theirs is values.UNREAD or ours is values.UNREAD or _is_circumstance(keys, theirs):
+            comparison.left_out.add(flat_name(keys))
+        elif _are_float_tensors(theirs, ours):
             comparison.dtypes.add(str(theirs.dtype).removeprefix("torch."))
             groups[_group_of(keys)].append((keys, theirs, ours))
         elif not values.are_equal(theirs, ours):
             is_tensor = torch.is_tensor(theirs) or torch.is_tensor(ours)
             kind = _kind_of(keys, theirs, is_tensor)
-            comparison.gaps.append(Gap(where, label, flat_name(keys), kind, *_measure(theirs, ours), rank))
+            others.append(Gap(where, label, flat_name(keys), kind, *_measure(theirs, ours), rank))
     for members in groups.values():
         comparison.gaps += (Gap(where, label, *measures, rank) for measures in _tensor_gaps(members))
+    comparison.gaps += others
 
 
 def _are_float_tensors(first: Any, second: Any) -> bool:
@@ -157,7 +166,8 @@ def _is_circumstance(keys: Keys, value: Any) -> bool:
 
     name = flat_name(keys).rpartition(".")[2] if torch.is_tensor(value) else flat_name(keys)
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).replace("/s", " per s")
-    return _WORDS_OF_CIRCUMSTANCE.search(re.sub(r"[^a-z]+", " ", spaced.lower())) is not None
+    words = re.sub(r"[^a-z]+", " ", spaced.lower())
+    return bool(_WORDS_OF_CIRCUMSTANCE.search(words)) and not _WORDS_OF_RESULTS.search(words)
 
 
 def _is_optimizers(keys: Keys) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import shutil
@@ -21,6 +20,7 @@ from ..checkpoint.copies import memory_folder
 from ..core.network import LOOPBACK
 from ..flyte.restarts import marks_of
 from ..spec.pod import SHM_PATH
+from ..worker import mirror
 from .cluster.attempt import Attempt
 from .cluster.forked import ForkedCommand
 from .cluster.job import Job, Pod, Process
@@ -64,12 +64,17 @@ class _Node(Pod):
         super().__init__()
         # It is not among the rehearsal's other files, as a DataLoader makes a socket here, whose path must be short.
         self._disk = Path(tempfile.mkdtemp(prefix="node-"))
-        self._folder = _mirror(Path.cwd(), self._disk / "root")
-        self._variables = variables | {"TMPDIR": str(self._disk), "PWD": str(self._folder)}
+        self._folder = mirror.make(Path.cwd(), self._disk)
+        path = os.pathsep.join(map(self._mirrored, variables["PYTHONPATH"].split(os.pathsep)))
+        self._variables = variables | {"TMPDIR": str(self._disk), "PWD": str(self._folder), "PYTHONPATH": path}
         self._forks = forks
         self._uses_fork_server = subject.start_method == "forkserver"
         self._marks = marks
         self._known: set[psutil.Process] = set()
+
+    def _mirrored(self, path: str) -> str:
+        is_inside = Path(path).is_relative_to(Path.cwd())
+        return str(self._folder / Path(path).relative_to(Path.cwd())) if is_inside else path
 
     def launch(self, command: list[str], environment: dict[str, str], log: Path) -> Process:
         environment = self._variables | environment
@@ -111,15 +116,3 @@ class _Node(Pod):
         # Making one clears away those of processes that have died.
         with memory_folder(SHM_PATH):
             shutil.rmtree(self._disk, ignore_errors=True)
-
-
-def _mirror(folder: Path, root: Path) -> Path:
-    """Returns a folder in which relative paths read what they read in `folder`, and new names stay under `root`."""
-    mirror = root / folder.relative_to(folder.anchor)
-    mirror.mkdir(parents=True)
-    for real, copy in zip([folder, *folder.parents], [mirror, *mirror.parents], strict=False):
-        with contextlib.suppress(PermissionError):
-            for entry in real.iterdir():
-                if not (copy / entry.name).exists():
-                    (copy / entry.name).symlink_to(entry)
-    return mirror

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import enum
 import json
 import numbers
@@ -25,12 +26,17 @@ from ..checkpoint.reading import RankStorage, current_storage
 from ..checkpoint.state import Keys
 
 Values = dict[Keys, Any]
-"""Each is a tensor, a number, a list of numbers, a text, or None."""
+"""Each is a tensor, a number, a list of numbers, a text, None, or `UNREAD`."""
+UNREAD = NotImplemented
+"""It stands for a file that is not compared."""
 _DEEPEST = 40
 _CPU_GENERATOR_BYTES = 5056
 _GPU_GENERATOR_BYTES = 16
 _TWISTER_WORDS = (624, 625)
-_CALLBACKS_OWN_FILE = re.compile(r"rank-\d+-of-\d+\.\w+|flyte_(position|random)\w*\.\w+")
+# They mark the states of NumPy's generators, and of the streams of Hugging Face, LitData and MosaicML.
+_KEYS_OF_POSITIONS = ("bit_generator", "examples_iterable", "num_samples_yielded", "sample_in_epoch")
+# The callbacks' own files, Transformers' random states, and shards, which are read through their .metadata.
+_PLUMBING_FILE = re.compile(r"rank-\d+-of-\d+\.\w+|(flyte_position|flyte_random|rng_state)\w*\.\w+|.*\.distcp")
 _PATH = re.compile(r"(^|[\s=:'\"(])(/|~/|\w+://)[^\s/]*/")
 
 
@@ -142,7 +148,7 @@ def _is_left_out(value: Any) -> bool:
     if _is_path(value) or isinstance(value, bytes | bytearray) or generators.is_generator(value):
         return True
     if isinstance(value, Mapping):
-        return "bit_generator" in value or loaders.is_torchdatas_state(value) or "examples_iterable" in value
+        return loaders.is_torchdatas_state(value) or any(key in value for key in _KEYS_OF_POSITIONS)
     if torch.is_tensor(value):
         is_bytes = value.dtype == torch.uint8 and not torch.nn.parameter.is_lazy(value) and value.dim() == 1
         return is_bytes and len(value) in (_CPU_GENERATOR_BYTES, _GPU_GENERATOR_BYTES)
@@ -157,25 +163,27 @@ def _of_files(root: Path, keys: Keys) -> Iterator[tuple[Keys, Any]]:
 
     files = [each for each in sorted(root.rglob("*")) if each.is_file()] if root.is_dir() else [root]
     others: Values = {}
+    unread = []
     has_tensors = False
-    for file in files:
+    for file in (each for each in files if not _PLUMBING_FILE.fullmatch(each.name)):
         name = (file.parent if file.name == ".metadata" else file).relative_to(root).as_posix()
-        for inner, value in flatten(_content_of(file), (*keys, File(name)) if name != "." else keys):
-            if torch.is_tensor(value):
-                has_tensors = True
-                yield inner, value
-            elif value is not None:
-                others[inner] = value
+        own_keys = (*keys, File(name)) if name != "." else keys
+        found = {inner: value for inner, value in flatten(_content_of(file), own_keys) if value is not None}
+        tensors = {inner: value for inner, value in found.items() if torch.is_tensor(value)}
+        yield from tensors.items()
+        has_tensors |= bool(tensors)
+        if not tensors:
+            others |= found
+            unread.append((own_keys, bool(found)))
     if not has_tensors:
         yield from others.items()
+    yield from ((own_keys, UNREAD) for own_keys, has_values in unread if has_tensors or not has_values)
 
 
 def _content_of(file: Path) -> Any:
     import numpy
     import torch
 
-    if _CALLBACKS_OWN_FILE.fullmatch(file.name):
-        return None
     with open(file, "rb") as stream:
         start = stream.read(9)
     if file.name == ".metadata":
@@ -192,7 +200,12 @@ def _content_of(file: Path) -> Any:
         return pyarrow.parquet.read_table(file).to_pydict()
     if file.suffix == ".json":
         return json.loads(file.read_text())
-    if file.suffix == ".distcp" or not (start.startswith(b"PK") and zipfile.is_zipfile(file)):
+    if file.suffix == ".csv":
+        import pyarrow.csv
+
+        with contextlib.suppress(pyarrow.ArrowInvalid):
+            return pyarrow.csv.read_csv(file).to_pydict()
+    if not (start.startswith(b"PK") and zipfile.is_zipfile(file)):
         return None
     with zipfile.ZipFile(file) as archive:
         names = archive.namelist()

@@ -22,6 +22,9 @@ _MOST_NOISE = 0.01
 _UNRELATED = 1000
 _TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 3e-3, "bfloat16": 1e-2}
 _SEED = "Seed the model, the data and dropout, as with torch.manual_seed(0), and rehearse again."
+_REMOVE_CHANCE = (
+    "To judge it, turn dropout and BatchNorm off, and take the batches from ElasticSampler or seed them by the step."
+)
 _CAUSES = {
     Kind.SETTING: "the optimizer or its scheduler is left out of the state, or is made after the load",
     Kind.WEIGHTS: "the data begins anew or at the wrong batch, or a step depends on something that is not in the "
@@ -110,8 +113,8 @@ def judge(trial: Trial, comparison: Comparison, noise: Noise) -> Verdict:
     if not doubtful:
         return _agreement(trial, comparison, noise, bool(gaps))
     if trial.fault == faults.RESIZE and trial.chance and not trial.differs_without_resize:
-        reason = f"The task has {text.listing(sorted(trial.chance))}, so a step depends on how its batch is split."
-        return _about(trial, UNKNOWN, (clear or doubtful)[0], ": it differs", f"{reason} To judge it, turn that off.")
+        reason = f"The task has {' and '.join(sorted(trial.chance))}, so a step depends on how its batch is split."
+        return _about(trial, UNKNOWN, (clear or doubtful)[0], ": it differs", f"{reason} {_REMOVE_CHANCE}")
     if not clear:
         is_noise = noise.levels[doubtful[0].kind] > rounding[doubtful[0].kind]
         limit = "the noise between two undisturbed runs" if is_noise else "what rounding explains"
@@ -162,8 +165,11 @@ def _agreement(trial: Trial, comparison: Comparison, noise: Noise, is_inexact: b
         reason = "no checkpoint, metric or output after the fault could be compared. Save again later in the run"
         return Verdict(trial.fault, UNKNOWN, f": {reason}")
     within = "rounding" if trial.rounds_differently else "the noise between two undisturbed runs"
-    left_out = text.listing(sorted(key for _, key in noise.unrelated))
-    notes = [f"Left out, as they vary by themselves: {left_out}"] if left_out else []
+    left_out = {
+        "Not compared": comparison.left_out,
+        "Left out, as they vary by themselves": {key for _, key in noise.unrelated},
+    }
+    notes = [f"{lead}: {text.listing(sorted(names))}" for lead, names in left_out.items() if names]
     return Verdict(trial.fault, SAME, f", to within {within}" if is_inexact else "", notes=notes)
 
 

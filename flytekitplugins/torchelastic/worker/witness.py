@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from ..core import _torch
 from ..core.protocol import StopAt
 from ..core.records import StoredCheckpoint
-from . import reporting, signals
+from . import mirror, reporting, signals
 from .channel import Channel
 from .checkpoints import random_states
 from .protocol import Assignment
@@ -160,4 +160,5 @@ def _layers_that_depend_on_the_split() -> list[str]:
 def enter(assignment: Assignment, channel: Channel, saver: Saver, calls: Calls, reporter: reporting.Reporter) -> None:
     """Does nothing outside a rehearsal."""
     if folder := os.environ.pop(VARIABLE, None):
+        mirror.copy_on_write(Path(os.environ["TMPDIR"]))
         Witness(Path(folder), assignment, channel, saver, calls).watch(reporter)

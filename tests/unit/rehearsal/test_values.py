@@ -26,18 +26,28 @@ def test_a_folder_is_the_tensors_in_its_files(tmp_path, name):
     (tmp_path / "log.txt").write_text("12:00 saved")
     (tmp_path / "state.json").write_text(json.dumps({"took": 3}))
     found = dict(values.flatten(FlyteDirectory(str(tmp_path))))
+    assert found.pop(("log.txt",)) is found.pop(("state.json",)) is values.UNREAD
     assert {keys: each.tolist() for keys, each in found.items()} == {(name, "weight"): [0, 1, 2]}
 
 
-def test_a_folder_with_no_tensor_is_the_values_in_its_json(tmp_path):
+def test_a_folder_with_no_tensor_is_the_values_in_its_json_and_tables(tmp_path):
+    (tmp_path / "history.csv").write_text("step,loss\n1,0.5\n2,0.25\n")
     (tmp_path / "scores.json").write_text(json.dumps({"accuracy": 0.5, "model": "/tmp/a/model.pt"}))
-    assert dict(values.flatten(FlyteDirectory(str(tmp_path)))) == {("scores.json", "accuracy"): 0.5}
+    assert dict(values.flatten(FlyteDirectory(str(tmp_path)))) == {
+        ("scores.json", "accuracy"): 0.5,
+        ("history.csv", "step"): [1, 2],
+        ("history.csv", "loss"): [0.5, 0.25],
+    }
 
 
-def test_paths_and_random_states_are_left_out(tmp_path):
+def test_paths_positions_and_random_states_are_left_out(tmp_path):
     generators = [random.getstate(), numpy.random.get_state(), numpy.random.default_rng(), torch.get_rng_state()]
     paths = [tmp_path, str(tmp_path), "s3://bucket/key", f"saved in {tmp_path}"]
-    state = {"left out": generators + paths, "name": "org/model", "scores": {str(tmp_path / "a.ckpt"): 1.0}}
+    state = {
+        "left out": [*generators, *paths, {"num_samples_yielded": 3, "world_size": 2}],
+        "name": "org/model",
+        "scores": {str(tmp_path / "a.ckpt"): 1.0},
+    }
     assert dict(values.flatten(state)) == {("name",): "org/model", ("scores", "a.ckpt"): 1.0}
 
 

@@ -99,10 +99,14 @@ def test_timings_and_ids_never_count_whatever_they_are_called(run):
 
     calm, again = (run(state(5, took), metrics={"tokens/s": 5}) for took in (1.0, 1.001))
     found = judge(calm, run(state(99, 7.0), metrics={"tokens/s": 1}), again)
-    assert found.verdict == "same" and "run_id, took" in found.notes[0].replace(" and", ",")
+    assert found.verdict == "same" and [note.split(": ")[1] for note in found.notes] == [
+        "elapsed, tokens/s",
+        "run_id, took",
+    ]
 
 
-def test_a_layer_that_is_named_like_a_timing_counts(run):
+def test_a_layer_or_a_result_that_is_named_like_a_timing_counts(run):
+    assert judge(run(weights(time_series_loss=1)), run(weights(time_series_loss=2))).verdict == "differs"
     calm, struck = (run({"model": {"time_embedding.weight": torch.full([2], value)}}) for value in (1.0, 2.0))
     assert judge(calm, struck).verdict == "differs"
 

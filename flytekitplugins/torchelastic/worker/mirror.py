@@ -1,0 +1,99 @@
+"""A rehearsed node's working folder, which reads as the user's does and takes the writes that are meant for that."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+MOST_ENTRIES = 5000
+
+
+def _root(disk: Path) -> Path:
+    """A real path, appended to this, gives that of its mirror."""
+    return disk.resolve() / "root"
+
+
+def make(folder: Path, disk: Path) -> Path:
+    """Returns the mirror of `folder` on a node's disk. What is beside and above it is linked, for paths with `..`."""
+    mirror = _root(disk) / folder.relative_to(folder.anchor)
+    mirror.mkdir(parents=True)
+    _fill(folder, mirror)
+    for real, copy in zip(folder.parents, mirror.parents, strict=False):
+        for entry in _entries(real):
+            with contextlib.suppress(FileExistsError):
+                (copy / entry.name).symlink_to(entry)
+    return mirror
+
+
+def _entries(folder: Path) -> list[Path]:
+    with contextlib.suppress(PermissionError):
+        return list(folder.iterdir())
+    return []
+
+
+def _fill(folder: Path, mirror: Path) -> None:
+    """The nearest folders are made anew, with links to their files. Those that are past the limit are links."""
+    room = MOST_ENTRIES
+    waiting = collections.deque((entry, mirror / entry.name) for entry in _entries(folder))
+    while waiting:
+        real, copy = waiting.popleft()
+        if _may_take_output(real) and len(entries := _entries(real)) <= room:
+            room -= len(entries)
+            copy.mkdir()
+            waiting += ((entry, copy / entry.name) for entry in entries)
+        elif real.suffix == ".py" and real.is_file() and os.access(real, os.R_OK):
+            # A path that is made from `__file__` then stays in the mirror, even if it is resolved.
+            shutil.copy2(real, copy)
+        else:
+            copy.symlink_to(real)
+
+
+def _may_take_output(path: Path) -> bool:
+    """Git's folder and environments would use up the limit."""
+    is_environment = os.path.exists(path / "pyvenv.cfg") or os.path.exists(path / "conda-meta")
+    return path.is_dir() and not (path.is_symlink() or path.name == ".git" or is_environment)
+
+
+def copy_on_write(disk: Path) -> None:
+    """From now on, this process replaces a mirror's link with a file of its own before it writes there."""
+    import torch
+
+    root = str(_root(disk))
+    original = torch.save
+
+    def on_event(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            _replace_link(root, arguments[0], keeps_content=not arguments[2] & os.O_TRUNC)
+        elif event == "sqlite3.connect":
+            _replace_link(root, arguments[0], keeps_content=True)
+
+    # It opens its file in C++, which raises no event.
+    @functools.wraps(original)
+    def save(obj: Any, f: Any, *arguments: Any, **options: Any) -> None:
+        _replace_link(root, f, keeps_content=False)
+        original(obj, f, *arguments, **options)
+
+    sys.addaudithook(on_event)
+    torch.save = save
+
+
+def _replace_link(root: str, path: Any, keeps_content: bool) -> None:
+    if not isinstance(path, str | bytes | os.PathLike):
+        return
+    link = os.path.abspath(os.fsdecode(path))
+    try:
+        target = os.readlink(link)
+    except OSError:
+        return
+    if link == root + target and os.path.isfile(target):
+        draft = Path(f"{link}.{os.getpid()}")
+        draft.touch()
+        if keeps_content:
+            shutil.copyfile(target, draft)
+        draft.replace(link)
