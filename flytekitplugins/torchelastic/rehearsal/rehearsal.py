@@ -141,9 +141,9 @@ class Rehearsal:
 
 
 def _error_lines(error: str) -> list[str]:
-    """It leaves out the earlier rounds, and the advice to go on from checkpoints that a rehearsal deletes."""
+    """It leaves out the earlier rounds, and the addresses of checkpoints, which a rehearsal deletes."""
     lines = text.redact(error).strip().partition("\nEarlier:")[0].splitlines()
-    return text.clip([line for line in lines if "give fallback=" not in line], _MOST_ERROR_LINES, head=2)
+    return text.clip([line for line in lines if "_flytecheckpoints" not in line], _MOST_ERROR_LINES, head=2)
 
 
 def _doubts_about_config(fault: str, subject: Subject) -> list[str]:

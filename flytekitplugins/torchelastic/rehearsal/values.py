@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import enum
 import json
 import numbers
@@ -201,10 +200,7 @@ def _content_of(file: Path) -> Any:
     if file.suffix == ".json":
         return json.loads(file.read_text())
     if file.suffix == ".csv":
-        import pyarrow.csv
-
-        with contextlib.suppress(pyarrow.ArrowInvalid):
-            return pyarrow.csv.read_csv(file).to_pydict()
+        return _columns(file)
     if not (start.startswith(b"PK") and zipfile.is_zipfile(file)):
         return None
     with zipfile.ZipFile(file) as archive:
@@ -212,6 +208,17 @@ def _content_of(file: Path) -> Any:
     if any(name.endswith("/data.pkl") for name in names):
         return torch.load(file, map_location="cpu", weights_only=False)
     return dict(numpy.load(file, allow_pickle=True)) if all(name.endswith(".npy") for name in names) else None
+
+
+def _columns(file: Path) -> dict[str, list[Any]] | None:
+    """Without a header, nothing would tell which column has timings."""
+    import pyarrow.csv
+
+    try:
+        columns = pyarrow.csv.read_csv(file).to_pydict()
+    except pyarrow.ArrowInvalid:
+        return None
+    return None if any(name[:1].isdigit() for name in columns) else columns
 
 
 def _distributed_checkpoint(folder: Path) -> Any:
