@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import csv
 import enum
 import json
 import numbers
@@ -197,10 +199,9 @@ def _content_of(file: Path) -> Any:
         import pyarrow.parquet
 
         return pyarrow.parquet.read_table(file).to_pydict()
-    if file.suffix == ".json":
-        return json.loads(file.read_text())
-    if file.suffix == ".csv":
-        return _columns(file)
+    if file.suffix in (".json", ".csv"):
+        with contextlib.suppress(ValueError, csv.Error):
+            return json.loads(file.read_text()) if file.suffix == ".json" else _columns(file)
     if not (start.startswith(b"PK") and zipfile.is_zipfile(file)):
         return None
     with zipfile.ZipFile(file) as archive:
@@ -210,15 +211,20 @@ def _content_of(file: Path) -> Any:
     return dict(numpy.load(file, allow_pickle=True)) if all(name.endswith(".npy") for name in names) else None
 
 
-def _columns(file: Path) -> dict[str, list[Any]] | None:
-    """Without a header, nothing would tell which column has timings."""
-    import pyarrow.csv
+def _columns(file: Path) -> dict[str, list[Any]]:
+    """Raises `ValueError` if it has no header, as nothing would then tell which column has timings."""
+    with open(file, newline="") as stream:
+        columns = list(zip(*filter(None, csv.reader(stream)), strict=True))
+    if any(name[:1].isdigit() for name, *_ in columns):
+        raise ValueError(f"{file} has no header.")
+    return {name: list(map(_number_or_text, cells)) for name, *cells in columns}
 
+
+def _number_or_text(cell: str) -> float | str:
     try:
-        columns = pyarrow.csv.read_csv(file).to_pydict()
-    except pyarrow.ArrowInvalid:
-        return None
-    return None if any(name[:1].isdigit() for name in columns) else columns
+        return float(cell)
+    except ValueError:
+        return cell
 
 
 def _distributed_checkpoint(folder: Path) -> Any:

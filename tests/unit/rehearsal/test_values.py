@@ -40,10 +40,12 @@ def test_a_folder_with_no_tensor_is_the_values_in_its_json_and_tables(tmp_path):
     }
 
 
-@pytest.mark.parametrize("content", ["1,0.5\n2,0.25\n", "a,b\n1\n", ""])
-def test_a_table_with_no_header_or_no_shape_is_not_compared(tmp_path, content):
-    (tmp_path / "history.csv").write_text(content)
-    assert dict(values.flatten(FlyteDirectory(str(tmp_path)))) == {("history.csv",): values.UNREAD}
+@pytest.mark.parametrize(
+    ("name", "content"), [("a.csv", "1,0.5\n2,0.25\n"), ("a.csv", "a,b\n1\n"), ("a.csv", ""), ("a.json", "{}\n{}\n")]
+)
+def test_a_file_that_is_no_table_with_a_header_and_no_json_is_not_compared(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    assert dict(values.flatten(FlyteDirectory(str(tmp_path)))) == {(name,): values.UNREAD}
 
 
 def test_paths_positions_and_random_states_are_left_out(tmp_path):
