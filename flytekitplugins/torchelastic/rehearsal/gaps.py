@@ -26,7 +26,7 @@ _LONGEST_TEXT = 60
 # A name with one of these words says how or where the run went, and not what it has learned.
 _WORDS_OF_CIRCUMSTANCE = re.compile(
     r"\b(time|times|timer|timing|timings|timestamp|runtime|uptime|wall|walltime|clock|date|elapsed|duration|durations"
-    r"|dt|eta|ms|sec|secs|second|seconds|minutes|hours|per s|speed|throughput|latency|mfu|tflops|tps|mem"
+    r"|dt|eta(?! min)|ms|sec|secs|second|seconds|minutes|hours|per s|speed|throughput|latency|mfu|tflops|tps|mem"
     r"|(gpu|cpu|peak|max) memory|(started|created|saved|updated) at|pid|host|hostname|world|replicas"
     r"|restarts?|resumes?|resumed|attempts?)\b"
 )
