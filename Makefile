@@ -10,7 +10,8 @@ IMAGE ?= localhost:30000/torchelastic:$(VERSION)
 .PHONY: install example test test-slow test-gpu gpu-wheels lint test-cluster test-image test-clouds test-trackers test-versions sandbox test-sandbox bench wheel
 
 # Python compiles the few modules that are used, which is quicker than pip compiling all.
-INSTALL := $(BIN)/pip install --quiet --no-compile $(TORCH) --editable
+INSTALLER ?= $(BIN)/pip install --no-compile
+INSTALL := $(INSTALLER) --quiet $(TORCH) --editable
 unexport PYTHONDONTWRITEBYTECODE
 
 $(VENV)/.example: setup.py

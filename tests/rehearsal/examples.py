@@ -1,4 +1,4 @@
-"""The examples that train, with inputs that make each run short. The tests and the benchmark both rehearse these."""
+"""The examples that train, with inputs that make each run short."""
 
 from collections.abc import Callable
 from typing import NamedTuple
