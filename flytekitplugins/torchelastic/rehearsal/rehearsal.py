@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ..core import text
 from ..core.streams import silenced
+from ..worker import mirror
 from ..worker.witness import Place
 from . import faults, gaps, nodes, verdicts
 from .children import in_child
@@ -33,6 +34,7 @@ class Rehearsal:
         self._tolerance = tolerance
         self._scratch = logs / "tmp"
         self._scratch.mkdir()
+        mirror.pass_over(self._scratch)
 
     def prepare(self, source: Source, wanted: Collection[str]) -> None:
         """Raises `ValueError` if the task or its inputs cannot be rehearsed. With no faults, it takes all that fit."""

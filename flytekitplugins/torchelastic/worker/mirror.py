@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 MOST_ENTRIES = 5000
+_MARK = ".rehearsal"
 
 
 def _root(disk: Path) -> Path:
@@ -19,10 +20,16 @@ def _root(disk: Path) -> Path:
     return disk.resolve() / "root"
 
 
+def pass_over(folder: Path) -> None:
+    """No mirror goes into this folder. A rehearsal's own are in the user's, if that has the temporary folder."""
+    (folder / _MARK).touch()
+
+
 def make(folder: Path, disk: Path) -> Path:
     """Returns the mirror of `folder` on a node's disk. What is beside and above it is linked, for paths with `..`."""
     mirror = _root(disk) / folder.relative_to(folder.anchor)
     mirror.mkdir(parents=True)
+    pass_over(disk)
     _fill(folder, mirror)
     for real, copy in zip(folder.parents, mirror.parents, strict=False):
         for entry in _entries(real):
@@ -32,7 +39,7 @@ def make(folder: Path, disk: Path) -> Path:
 
 
 def _entries(folder: Path) -> list[Path]:
-    with contextlib.suppress(PermissionError):
+    with contextlib.suppress(PermissionError, FileNotFoundError):
         return list(folder.iterdir())
     return []
 
@@ -55,9 +62,9 @@ def _fill(folder: Path, mirror: Path) -> None:
 
 
 def _may_take_output(path: Path) -> bool:
-    """Git's folder and environments would use up the limit."""
-    is_environment = os.path.exists(path / "pyvenv.cfg") or os.path.exists(path / "conda-meta")
-    return path.is_dir() and not (path.is_symlink() or path.name == ".git" or is_environment)
+    """Git's folder, environments and other mirrors would use up the limit."""
+    is_marked = any(os.path.exists(path / name) for name in ("pyvenv.cfg", "conda-meta", _MARK))
+    return path.is_dir() and not (path.is_symlink() or path.name == ".git" or is_marked)
 
 
 def copy_on_write(disk: Path) -> None:

@@ -17,3 +17,10 @@ def test_the_nearest_folders_are_made_anew_and_a_large_one_is_linked(tmp_path, m
         "images",
         "out/last/model.pt",
     }
+
+
+def test_disks_within_the_folder_are_not_mirrored(tmp_path):
+    (tmp_path / "out").mkdir()
+    mirror.make(tmp_path, tmp_path / "first")
+    made = mirror.make(tmp_path, tmp_path / "second")
+    assert {each.name: each.is_symlink() for each in made.iterdir()} == {"out": False, "first": True, "second": True}
