@@ -186,6 +186,7 @@ def test_only_an_enabled_autocast_is_noted(monkeypatch):
 
 @pytest.mark.slow
 def test_datasets_has():
+    pytest.importorskip("datasets")
     from datasets import Dataset
     from datasets.distributed import split_dataset_by_node
 

@@ -15,7 +15,7 @@ WRITERS = {
     "model.ckpt": lambda state, file: torch.save(state | {"when": 12.5}, file),
     "model.safetensors": safetensors.torch.save_file,
     "model.npz": lambda state, file: numpy.savez(file, **state),
-    "shards": lambda state, file: dcp.save(state, checkpoint_id=file, no_dist=True),
+    "shards": lambda state, file: dcp.save(state, checkpoint_id=file),
 }
 
 
