@@ -186,3 +186,16 @@ def test_forked_ranks_draw_different_paths(elastic):
         return len(set(paths))
         """
     assert elastic(body, nproc_per_node=2)() == 2
+
+
+@linux_only
+def test_openmps_files_for_a_worker_and_its_fork_server_are_removed(elastic):
+    """It makes those files itself, as only some builds of torch do."""
+    body = """
+        files = [f"/dev/shm/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}" for pid in (os.getpid(), os.getppid())]
+        for file in files:
+            open(file, "a").close()
+        return files
+        """
+    files = elastic(body, "list[str]")()
+    assert [os.path.exists(file) for file in files] == [False, False]

@@ -52,6 +52,7 @@ class _ServerProcess:
         _kill(self.pid)
         with contextlib.suppress(ChildProcessError):
             self.wait()
+        processes.unregister_from_openmp(self.pid)
         self.connection.close()
 
 

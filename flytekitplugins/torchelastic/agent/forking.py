@@ -157,6 +157,7 @@ def _answer(
 def _reaped() -> Iterator[tuple[int, int]]:
     with contextlib.suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            processes.unregister_from_openmp(ended[0])
             yield ended[0], os.waitstatus_to_exitcode(ended[1])
 
 

@@ -97,6 +97,12 @@ def kill_tree(root: int, patience: float) -> bool:
     return True
 
 
+def unregister_from_openmp(pid: int) -> None:
+    """LLVM's and Intel's OpenMP, as in conda's torch, remove this file only if their process exits in the usual way."""
+    with contextlib.suppress(OSError):
+        os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}")
+
+
 def send(processes: Iterable[psutil.Process], number: int) -> None:
     for process in processes:
         with contextlib.suppress(psutil.Error):

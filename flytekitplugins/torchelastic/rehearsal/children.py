@@ -15,6 +15,7 @@ import click
 from flytekit import FlyteContextManager
 from flytekit.core.data_persistence import FileAccessProvider
 
+from ..agent import processes
 from ..core.streams import silenced
 from ..core.text import one_line
 from .cluster.forked import start_flytekit_anew
@@ -38,6 +39,7 @@ def in_child(scratch: Path, function: Callable[..., _T], *arguments: Any) -> _T:
         ours.close()
         child.kill()
         child.join()
+        processes.unregister_from_openmp(child.pid)
     if error:
         raise ValueError(error)
     return value

@@ -111,6 +111,8 @@ class _Node(Pod):
         while any(map(processes.is_running, self._known)) and time.monotonic() < deadline:
             time.sleep(0.01)
         processes.send(self._known, signal.SIGKILL)
+        for pid in (self.process.pid, *(each.pid for each in self._known)):
+            processes.unregister_from_openmp(pid)
         for mark in self._marks():
             mark.unlink()
         # Making one clears away those of processes that have died.
