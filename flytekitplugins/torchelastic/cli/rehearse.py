@@ -18,6 +18,7 @@ import click
 from ..core import text
 from ..rehearsal.faults import FAULTS
 from ..rehearsal.rehearsal import Rehearsal
+from ..rehearsal.runs import STOP_SIGNALS
 from ..rehearsal.subject import Source
 from ..rehearsal.verdicts import Verdict, exit_code
 from . import tasks
@@ -67,7 +68,7 @@ def rehearse(
     source = Source(find_task, functools.partial(tasks.parse_inputs, words=inputs), nproc_per_node)
     logs = Path(tempfile.mkdtemp(prefix="rehearsal-"))
     verdicts = []
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.default_int_handler)
     try:
         with contextlib.closing(Rehearsal(logs, tolerance)) as rehearsal, _status_line() as status:

@@ -95,7 +95,8 @@ def compare(source: Source, calm: Outcome, other: Outcome) -> Comparison:
     _add(comparison, Where.OUTPUT, None, expected_outputs, outputs)
     has_outputs = any(each is not values.UNREAD for each in expected_outputs.values())
     comparison.has_results = has_outputs or bool(calm.events.metrics.keys() & other.events.metrics.keys())
-    comparison.left_out.update(name for _, name, _ in calm.events.metrics if _is_circumstance((name,), 0))
+    metric_names = {name for _, name, _ in calm.events.metrics}
+    comparison.left_out.update(name for name in metric_names if _is_circumstance((name,), 0))
     return comparison
 
 

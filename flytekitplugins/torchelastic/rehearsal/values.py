@@ -163,8 +163,7 @@ def _of_files(root: Path, keys: Keys) -> Iterator[tuple[Keys, Any]]:
     import torch
 
     files = [each for each in sorted(root.rglob("*")) if each.is_file()] if root.is_dir() else [root]
-    others: Values = {}
-    unread = []
+    without_tensors: dict[Keys, Values] = {}
     has_tensors = False
     for file in (each for each in files if not _PLUMBING_FILE.fullmatch(each.name)):
         name = (file.parent if file.name == ".metadata" else file).relative_to(root).as_posix()
@@ -174,11 +173,9 @@ def _of_files(root: Path, keys: Keys) -> Iterator[tuple[Keys, Any]]:
         yield from tensors.items()
         has_tensors |= bool(tensors)
         if not tensors:
-            others |= found
-            unread.append((own_keys, bool(found)))
-    if not has_tensors:
-        yield from others.items()
-    yield from ((own_keys, UNREAD) for own_keys, has_values in unread if has_tensors or not has_values)
+            without_tensors[own_keys] = found
+    for own_keys, found in without_tensors.items():
+        yield from found.items() if found and not has_tensors else [(own_keys, UNREAD)]
 
 
 def _content_of(file: Path) -> Any:

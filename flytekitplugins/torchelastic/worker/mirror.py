@@ -63,8 +63,9 @@ def _fill(folder: Path, mirror: Path) -> None:
 
 def _may_take_output(path: Path) -> bool:
     """Git's folder, environments and other mirrors would use up the limit."""
-    is_marked = any(os.path.exists(path / name) for name in ("pyvenv.cfg", "conda-meta", _MARK))
-    return path.is_dir() and not (path.is_symlink() or path.name == ".git" or is_marked)
+    if not path.is_dir() or path.is_symlink() or path.name == ".git":
+        return False
+    return not any(os.path.exists(path / name) for name in ("pyvenv.cfg", "conda-meta", _MARK))
 
 
 def copy_on_write(disk: Path) -> None:
