@@ -29,8 +29,10 @@ from flytekit.interfaces.stats.taggable import get_stats
 from flytekitplugins import torchelastic
 from flytekitplugins.torchelastic.agent.preflight import Build
 from flytekitplugins.torchelastic.core import _cpython, _datasets, _torch
-from flytekitplugins.torchelastic.flyte import _flytekit, _lightning, _transformers
+from flytekitplugins.torchelastic.flyte import _flytekit
 from flytekitplugins.torchelastic.task import ElasticTask
+from flytekitplugins.torchelastic.trainers.lightning import _private as _lightning
+from flytekitplugins.torchelastic.trainers.transformers import _private as _transformers
 
 SOURCES = sorted(Path(torchelastic.__file__).parent.rglob("*.py"))
 # The first three are public. flytekit's exceptions are subclassed by setting the last.
@@ -351,14 +353,16 @@ def test_lightning_has(monkeypatch, tmp_path):
             loop = _lightning.FitLoop(self.trainer)
             seen.append((len(loop.loaders), loop.batches_done, loop.loaded_at[0], loop.is_mid_epoch))
             seen.append((loop.is_accumulating, loop.ends_epoch_next, loop.loader_states(), loop.logged_sums()))
+            assert loop.is_ending_batch
 
     seen, checkpoints = [], FlyteCheckpoint(tmp_path)
     lightning.Trainer(accelerator="cpu", max_steps=1, logger=False, callbacks=[checkpoints]).fit(Looking())
     assert seen == [(1, 1, 0, True), (False, True, [], {})]
-    assert checkpoints._is_due and checkpoints.schedule == (1, False) and rank_zero_only.rank == 0
+    assert _lightning.schedule_of(checkpoints) == (1, False) and rank_zero_only.rank == 0
     # These are read with a default, so only a wrong result would show that they have moved.
     assert {"_executor", "_error"} <= set(defined(ast.parse(inspect.getsource(AsyncCheckpointIO))))
     assert _lightning.collective_timeout(SimpleNamespace(strategy=lightning.pytorch.strategies.DDPStrategy()))
+    assert lightning.pytorch.callbacks.LearningRateFinder()._early_exit is False
     assert not private_names_shared_with_bases(FlyteCheckpoint)
     monkeypatch.setattr(ModelCheckpoint, "on_validation_end", lambda self, *_: self._save_best())
     with unsupported(lightning):
@@ -378,5 +382,6 @@ def test_transformers_has(tmp_path):
     state.save_to_json(folder / trainer.TRAINER_STATE_NAME)
     assert _transformers.has_ended(_transformers.trainer_state(folder))
     assert _transformers._PATIENCE in transformers.EarlyStoppingCallback().state()["attributes"]
-    assert callable(trainer.Trainer._load_best_model) and callable(trainer.Trainer._load_rng_state)
+    wrapped = {"_load_best_model", "_load_rng_state", "_load_callback_state", "_inner_training_loop"}
+    assert wrapped <= vars(trainer.Trainer).keys() and callable(state.init_training_references)
     assert _transformers.is_last_log(trainer.speed_metrics("train", 0))

@@ -8,9 +8,11 @@ from . import cli, doctor, task  # noqa: F401
 from .checkpoint.loading import Checkpoint
 from .config import Elastic
 from .errors import ElasticError, RetryableError, WorkerError
-from .flyte import _lightning, _transformers, checkpoint_type, lightning_best, lightning_resume, transformers_position  # noqa: F401
+from .flyte import checkpoint_type  # noqa: F401
 from .flyte.checkpoints import get_checkpoint, list_checkpoints
 from .steps import Steps
+from .trainers.lightning import fit  # noqa: F401
+from .trainers.transformers import interception  # noqa: F401
 from .worker.loader import ElasticLoader
 from .worker.reporting import report
 from .worker.sampler import ElasticSampler

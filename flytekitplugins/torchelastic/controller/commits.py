@@ -55,8 +55,14 @@ def _failure(name: str, saves: list[RankSave], with_nan: list[str]) -> SaveOutco
     return None
 
 
+def _searches_for_nan(copies: Iterable[Copied]) -> list[list[str]]:
+    """Returns what each agent or rank has found that had parameters to look at."""
+    found = [names for copy in copies for names in (copy.with_nan, *(save.with_nan for save in copy.saves))]
+    return [names for names in found if names is not None]
+
+
 def _habits(known: Habits, copies: Iterable[Copied]) -> Habits:
-    looked_at = [each.with_nan for each in copies if each.with_nan is not None]
+    looked_at = _searches_for_nan(copies)
     if known.began_with_nan is None and looked_at:
         return replace(known, began_with_nan=any(looked_at))
     return known
@@ -133,7 +139,7 @@ class Commits:
             number = next(iter(copies.values())).number
             name = save_id(self.round_id, number)
             saves = sorted((save for each in copies.values() for save in each.saves), key=lambda save: save.rank)
-            with_nan = [parameter for each in copies.values() for parameter in each.with_nan or ()]
+            with_nan = [parameter for names in _searches_for_nan(copies.values()) for parameter in names]
             if failure := _failure(name, saves, with_nan):
                 log.error("Step %d has no checkpoint: %s.", saves[0].step, failure.error)
             result = failure or await self._hold(name, saves, copies)

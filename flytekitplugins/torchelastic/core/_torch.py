@@ -291,6 +291,11 @@ def persistent_buffers(model: Any) -> list[tuple[str, Any]]:
     ]
 
 
+def transient_buffer_names(module: Any) -> list[str]:
+    """Returns the names of the module's own buffers that its `state_dict` leaves out."""
+    return sorted(module._non_persistent_buffers_set)
+
+
 def on_autocast(note: Callable[[str], object]) -> None:
     """`note` gets the name of the dtype each time that an autocast is made."""
     import torch

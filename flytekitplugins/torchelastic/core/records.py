@@ -214,6 +214,8 @@ class RankSave(Record):
     habits: Habits = Habits()
     digests: dict[str, str] = field(default_factory=dict)
     """In a job that can resize, those of the tensors that must be equal on all ranks."""
+    with_nan: list[str] | None = None
+    """For a trainer's folder, the first parameter in which the rank itself has found a NaN, if it has."""
 
 
 def save_id(round_id: str, number: int) -> str:

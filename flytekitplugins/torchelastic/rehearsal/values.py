@@ -37,7 +37,9 @@ _TWISTER_WORDS = (624, 625)
 # They mark the states of NumPy's generators, and of the streams of Hugging Face, LitData and MosaicML.
 _KEYS_OF_POSITIONS = ("bit_generator", "examples_iterable", "num_samples_yielded", "sample_in_epoch")
 # The callbacks' own files, Transformers' random states, and shards, which are read through their .metadata.
-_PLUMBING_FILE = re.compile(r"rank-\d+-of-\d+\.\w+|(flyte_position|flyte_random|rng_state)\w*\.\w+|.*\.distcp")
+_PLUMBING_FILE = re.compile(
+    r"rank-\d+-of-\d+\.\w+|(flyte_position|flyte_random|flyte_training|rng_state)\w*\.\w+|.*\.distcp"
+)
 _PATH = re.compile(r"(^|[\s=:'\"(])(/|~/|\w+://)[^\s/]*/")
 
 

@@ -126,7 +126,10 @@ class Saver:
             found._before_load = functools.partial(self.series.optimizers.check_resume, series)
         return found
 
-    def save(self, state: Any, step: int, tag: str | None, series: str | None) -> Future:
+    def save(
+        self, state: Any, step: int, tag: str | None, series: str | None, with_nan: list[str] | None = None
+    ) -> Future:
+        """`with_nan` is as in `RankSave`. The agent cannot find the parameters in a folder by itself."""
         if os.getpid() != self._pid:
             raise RuntimeError("save_checkpoint must be called in the rank's own process, not in a child of it.")
         since = time.monotonic()
@@ -139,7 +142,7 @@ class Saver:
                 fatal.raise_if_any()
                 self._raise_unseen(self._last, ValueError)
                 self._await_room(step, tag, series)
-                return self._refused_after_stop(step, tag, series) or self._save(state, step, tag, series)
+                return self._refused_after_stop(step, tag, series) or self._save(state, step, tag, series, with_nan)
             finally:
                 self._is_saving = False
                 self.seconds += time.monotonic() - since
@@ -165,7 +168,7 @@ class Saver:
         refused.set_exception(error)
         return refused
 
-    def _save(self, state: Any, step: int, tag: str | None, series: str | None) -> Save:
+    def _save(self, state: Any, step: int, tag: str | None, series: str | None, with_nan: list[str] | None) -> Save:
         previous = self.series.newest(series)
         habits = self.series.note_save(series, step, previous)
         save = self._begun = Save(self._last.number + 1 if self._last else 1, step, series, self._channel)
@@ -187,10 +190,18 @@ class Saver:
             self._follower.follow(save)
             self._saves = [each for each in self._saves if not each.ended.done()] + [save]
             self._last_of_series[series] = save
-            self._announce(save, tag, habits, written, problem)
+            self._announce(save, tag, habits, written, problem, with_nan)
         return save
 
-    def _announce(self, save: Save, tag: str | None, habits: Habits, written: WrittenState, problem: str) -> None:
+    def _announce(
+        self,
+        save: Save,
+        tag: str | None,
+        habits: Habits,
+        written: WrittenState,
+        problem: str,
+        with_nan: list[str] | None,
+    ) -> None:
         series = save.series
         own = RankSave(
             self._assignment.rank,
@@ -203,6 +214,7 @@ class Saver:
             has_loaded=series in self.storage.loaded,
             habits=habits,
             digests=shards.digests_to_compare(written.manifest) if self.can_resize else {},
+            with_nan=with_nan,
         )
         self._channel.send(SaveCopied(save.number, own, written.parameters))
 

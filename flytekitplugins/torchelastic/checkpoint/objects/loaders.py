@@ -23,9 +23,9 @@ def is_torchdatas_state(keys: Collection[Any]) -> bool:
 
 def counts_for_one_rank(value: Any) -> bool:
     """Whether it is torchdata's loader, or a Hugging Face stream that has been split by node."""
-    packages = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
-    if "datasets" in packages:
+    if _datasets.is_hugging_faces(value):
         return _datasets.is_split_by_node(value)
+    packages = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
     return "torchdata" in packages and hasattr(value, "next_iter_state")
 
 

@@ -7,8 +7,8 @@ import pickle
 from collections.abc import Iterator
 from typing import Any
 
-from . import _lightning, training_state
-from .lightning_record import users_callbacks
+from . import _private, model_state
+from .attributes import users_callbacks
 
 _LIGHTNINGS_KEYS = ("state_dict", "optimizer_states", "lr_schedulers", "loops", "callbacks", "hyper_parameters")
 _BASES = ("Callback", "ModelHooks", "CheckpointHooks")
@@ -28,7 +28,7 @@ def saved_state_kept(trainer: Any) -> Iterator[None]:
         if hooked or _overrides(model, "on_train_epoch_start"):
             stateful = [*_schedulers(trainer), *hooked, *filter(None, [trainer.datamodule])]
             stack.enter_context(_replacements_filled(trainer))
-            stack.enter_context(training_state.put_back(model, trainer.optimizers, stateful))
+            stack.enter_context(model_state.put_back(model, trainer.optimizers, stateful))
             stack.enter_context(_users_entries_kept(trainer))
         yield
 
@@ -61,9 +61,9 @@ def _users_entries_kept(trainer: Any) -> Iterator[None]:
     if not any(_overrides(each, "on_save_checkpoint") for each in (model, *callbacks)):
         yield
         return
-    before = _users_entries(_lightning.present_checkpoint(trainer))
+    before = _users_entries(_private.present_checkpoint(trainer))
     yield
-    checkpoint = _lightning.present_checkpoint(trainer)
+    checkpoint = _private.present_checkpoint(trainer)
     if _users_entries(checkpoint) != before:
         checkpoint |= pickle.loads(before)
         model.on_load_checkpoint(checkpoint)

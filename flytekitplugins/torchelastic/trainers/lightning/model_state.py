@@ -1,52 +1,14 @@
-"""What a rank has beside a framework's checkpoint: random states, gradients, modes and running sums."""
+"""What a model has beside Lightning's checkpoint: gradients, modes, masks and running sums."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
-import random
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ..checkpoint.tensors import has_memory, local_part
-from ..core import _torch
-
-
-def random_states(generators: Sequence[Any] = ()) -> dict[str, Any]:
-    import torch
-
-    numpy = sys.modules.get("numpy")
-    states = {"python": random.getstate(), "numpy": numpy and numpy.random.get_state(), "torch": torch.get_rng_state()}
-    if torch.cuda.is_initialized():
-        states["cuda"] = torch.cuda.get_rng_state()
-    return states | {"generators": [each.get_state() for each in generators]}
-
-
-def set_random_states(states: Mapping[str, Any], generators: Sequence[Any] = ()) -> None:
-    import numpy
-    import torch
-
-    random.setstate(states["python"])
-    torch.set_rng_state(states["torch"])
-    if states["numpy"]:
-        numpy.random.set_state(states["numpy"])
-    if "cuda" in states and torch.cuda.is_initialized():
-        torch.cuda.set_rng_state(states["cuda"])
-    for generator, state in zip(generators, states.get("generators", ()), strict=False):
-        generator.set_state(state)
-
-
-def generators_of(loaders: Iterable[Any]) -> list[Any]:
-    """Those that the loaders and their samplers were given."""
-    import torch
-
-    found = []
-    for loader in loaders:
-        batch_sampler = getattr(loader, "batch_sampler", None)
-        owners = (loader, getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None))
-        found += [getattr(each, "generator", None) for each in owners]
-    return [each for each in found if isinstance(each, torch.Generator)]
+from ...checkpoint.tensors import has_memory, local_part
+from ...core import _torch
 
 
 def modes(model: Any) -> dict[str, dict[str, bool]]:
@@ -82,12 +44,6 @@ def prune_as(model: Any, saved: Mapping[str, tuple[Any, Any]]) -> None:
         if name in parameters:
             module, _, attribute = name.rpartition(".")
             prune.custom_from_mask(model.get_submodule(module), attribute, mask.to(parameters[name].device))
-
-
-def metric_states(model: Any) -> dict[str, Any]:
-    """Those of TorchMetrics, which are in no `state_dict` unless they are made persistent."""
-    metrics = {name: each for name, each in model.named_modules() if hasattr(each, "metric_state")}
-    return {name: each.metric_state for name, each in metrics.items() if each.update_called}
 
 
 def set_metric_states(model: Any, states: Mapping[str, Mapping[str, Any]]) -> None:
@@ -145,20 +101,30 @@ def _tensors(model: Any) -> dict[str, Any]:
     return {name: local_part(each.detach()) for name, each in named if has_memory(each)}
 
 
+class GroupSettings:
+    """A copy of the settings of the optimizers' parameter groups, such as the learning rate."""
+
+    def __init__(self, optimizers: Iterable[Any]) -> None:
+        self._groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        self._settings = copy.deepcopy([{**group, "params": None} for group in self._groups])
+
+    def put_back(self) -> None:
+        for group, settings in zip(self._groups, self._settings, strict=True):
+            group.update(settings, params=group["params"])
+
+
 @contextlib.contextmanager
 def put_back(model: Any, optimizers: Sequence[Any], others: Sequence[Any]) -> Iterator[None]:
     """Undoes what the block changes in their saved state. `others` have a `state_dict`."""
     tensors = {name: each.to("cpu", copy=True) for name, each in _tensors(model).items()}
-    groups = [group for each in optimizers for group in each.param_groups]
-    settings = [copy.deepcopy({key: each for key, each in group.items() if key != "params"}) for group in groups]
+    settings = GroupSettings(optimizers)
     moments = [dict(each.state) for each in optimizers]
     states = [copy.deepcopy(each.state_dict()) for each in others]
     yield
     for name, tensor in _tensors(model).items():
         if name in tensors and tensors[name].shape == tensor.shape:
             tensor.copy_(tensors[name])
-    for group, each in zip(groups, settings, strict=True):
-        group.update(each)
+    settings.put_back()
     for optimizer, each in zip(optimizers, moments, strict=True):
         optimizer.state.update(each)
     for other, state in zip(others, states, strict=True):

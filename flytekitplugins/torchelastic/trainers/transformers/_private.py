@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import json
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
 
-from ..errors import UnsupportedVersionError
-from .callbacks import wrapped
+from ..wrapping import changed, wrapped, wrapped_for_class
 
 # Of those that restore a storage. Two of one priority cannot be sorted.
 _LAST_PRIORITY = 1009
@@ -49,29 +47,44 @@ def restore_patience(trainer: Any, state: Mapping[str, Any]) -> None:
             setattr(callback, _PATIENCE, saved["attributes"][_PATIENCE])
 
 
-def load_random_states(trainer: Any, folder: Path) -> None:
-    trainer._load_rng_state(str(folder))
+def take_over_random_states(trainer: Any, stack: ExitStack) -> Callable[[str], None]:
+    """Returns the function that loads a checkpoint's. The Trainer would do so at another moment in each version."""
+    load = trainer._load_rng_state
+    stack.enter_context(wrapped(trainer, "_load_rng_state", lambda *_: None))
+    return load
 
 
-def keeping_random_states(trainer: Any) -> AbstractContextManager[None]:
-    """The Trainer would load them once more, after it has fetched the first batches."""
-    return wrapped(trainer, "_load_rng_state", lambda *_: None)
+def place_by_other_step(trainer: Any, step: Callable[[], int], stack: ExitStack) -> None:
+    """The Trainer works its epoch and batch out from the saved step, between these two calls. It is shown this one."""
+
+    def show(original: Callable[[], None]) -> None:
+        original()
+        state = trainer.state
+        shown.enter_context(changed(state, "global_step", step()))
+        shown.enter_context(wrapped(state, "init_training_references", hide))
+
+    def hide(original: Callable[..., None], *arguments: Any) -> None:
+        shown.close()
+        original(*arguments)
+
+    shown = stack.enter_context(ExitStack())
+    stack.enter_context(wrapped(trainer, "_load_callback_state", show))
+
+
+def wrapping_loops(kind: type, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """The wrapper gets each Trainer once its weights are loaded, with `resume_from_checkpoint=` as a path or None."""
+    return wrapped_for_class(kind, "_inner_training_loop", wrapper)
+
+
+def samples_a_batch(trainer: Any) -> int:
+    """Returns those of all ranks together."""
+    if trainer.accelerator.split_batches:
+        return trainer._train_batch_size
+    return trainer.get_total_train_batch_size(trainer.args) // trainer.args.gradient_accumulation_steps
 
 
 def is_last_log(logs: dict[str, Any]) -> bool:
     return "train_runtime" in logs
-
-
-def calling_trainer() -> Any:
-    """A callback is not given its Trainer."""
-    from transformers import Trainer
-
-    frame = inspect.currentframe()
-    while frame and not isinstance(frame.f_locals.get("self"), Trainer):
-        frame = frame.f_back
-    if frame is None:
-        raise UnsupportedVersionError.of("transformers", "FlyteCheckpoint cannot find the Trainer that calls it")
-    return frame.f_locals["self"]
 
 
 def wrapping_best_load(trainer: Any, wrapper: Callable[..., None]) -> AbstractContextManager[None]:

@@ -4,60 +4,83 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import math
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any
 
-from ..errors import UnsupportedVersionError
-from .callbacks import wrapped
-from .training_state import set_metric_state
+from ...errors import UnsupportedVersionError
+from ..wrapping import wrapped, wrapped_for_class
+from .model_state import set_metric_state
 
 _CHECKED_HOOKS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
 
 
-class CheckpointHooks:
-    """Comes before `ModelCheckpoint` among the bases, and makes its private steps ordinary hooks."""
+def module_of(trainer: Any, name: str) -> Any:
+    """Returns a module of the trainer's own package, which is `lightning.pytorch` or `pytorch_lightning`."""
+    return importlib.import_module(f"{type(trainer.fit_loop).__module__.partition('.loops.')[0]}.{name}")
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        base = type(self).__mro__[type(self).__mro__.index(CheckpointHooks) + 1]
-        steps = {"_save_topk_checkpoint", "_monitor_candidates"}
-        is_asked = all(steps <= set(getattr(base, hook).__code__.co_names) for hook in _CHECKED_HOOKS)
-        if not (is_asked and hasattr(base, "_save_checkpoint") and hasattr(self, "_last_global_step_saved")):
-            package = base.__module__.partition(".")[0]
-            raise UnsupportedVersionError.of(package, "FlyteCheckpoint would not learn when a checkpoint is due")
 
-    def on_checkpoint_considered(self) -> None:
-        """At a batch's end this means that one is due, even if it then waits for a metric."""
-        raise NotImplementedError
+def check_steps_of(model_checkpoint: Any) -> None:
+    """Raises unless this `ModelCheckpoint` class goes through the steps that `watch_checkpoints` wraps."""
+    steps = {"_save_topk_checkpoint", "_monitor_candidates"}
+    is_asked = all(steps <= set(getattr(model_checkpoint, hook).__code__.co_names) for hook in _CHECKED_HOOKS)
+    if not (is_asked and "_last_global_step_saved" in model_checkpoint.__init__.__code__.co_names):
+        package = model_checkpoint.__module__.partition(".")[0]
+        raise UnsupportedVersionError.of(package, "FlyteCheckpoint would not learn when a checkpoint is due")
 
-    def on_checkpoint_due(self) -> None:
-        raise NotImplementedError
 
-    def on_checkpoint_written(self, path: str) -> None:
-        raise NotImplementedError
+def watch_checkpoints(trainer: Any, stack: contextlib.ExitStack, **watchers: Callable[..., None]) -> None:
+    """Each watcher is called after that step of any `ModelCheckpoint`, with the callback and the step's arguments.
 
-    def _monitor_candidates(self, trainer: Any) -> dict[str, Any]:
-        self.on_checkpoint_considered()
-        return super()._monitor_candidates(trainer)  # type: ignore[misc]
+    At a batch's end, `considered` means that a checkpoint is due, even if it then waits for a metric. The class is
+    wrapped, and not its objects, since a logger or a model may copy those.
+    """
+    steps = {"considered": "_monitor_candidates", "due": "_save_topk_checkpoint", "written": "_save_checkpoint"}
 
-    def _save_topk_checkpoint(self, trainer: Any, monitor_candidates: dict[str, Any]) -> None:
-        self.on_checkpoint_due()
-        super()._save_topk_checkpoint(trainer, monitor_candidates)  # type: ignore[misc]
+    def watched(watcher: Any, original: Callable[..., Any], callback: Any, *arguments: Any, **named: Any) -> Any:
+        result = original(*arguments, **named)
+        watcher(callback, *arguments, *named.values())
+        return result
 
-    def _save_checkpoint(self, trainer: Any, filepath: str) -> None:
-        super()._save_checkpoint(trainer, filepath)  # type: ignore[misc]
-        self.on_checkpoint_written(filepath)
+    kind = module_of(trainer, "callbacks").ModelCheckpoint
+    for name, watcher in watchers.items():
+        stack.enter_context(wrapped_for_class(kind, steps[name], functools.partial(watched, watcher)))
 
-    @property
-    def schedule(self) -> tuple[int, bool]:
-        """The step of its last file, and whether the next waits for a validation."""
-        return self._last_global_step_saved, getattr(self, "_defer_save_until_validation", False)
 
-    def set_schedule(self, last_step: int, is_deferred: bool) -> None:
-        self._last_global_step_saved = last_step
-        self._defer_save_until_validation = is_deferred
+def schedule_of(model_checkpoint: Any) -> tuple[int, bool]:
+    """Returns the step of its last file, and whether the next waits for a validation."""
+    return model_checkpoint._last_global_step_saved, getattr(model_checkpoint, "_defer_save_until_validation", False)
+
+
+def set_schedule(model_checkpoint: Any, last_step: int, is_deferred: bool) -> None:
+    model_checkpoint._last_global_step_saved = last_step
+    model_checkpoint._defer_save_until_validation = is_deferred
+
+
+def is_tuning(trainer: Any) -> bool:
+    """Whether a `Tuner` has called `fit`, only to try some steps."""
+    return any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)
+
+
+def wrapping_fits(kind: type, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """It leaves `fit` itself alone, whose signature and source LightningCLI reads."""
+    return wrapped_for_class(kind, "_fit_impl", wrapper)
+
+
+def wrapping_loader_preparation(trainer: Any, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """The wrapper gets each loader before Lightning gives it a distributed sampler, and counts its batches."""
+    return wrapped(trainer._data_connector, "_prepare_dataloader", wrapper)
+
+
+def as_only_rank(trainer: Any, loader: Any, mode: Any) -> Any:
+    """Returns the loader with the sampler that it would get from a distributed strategy with one rank."""
+    if not trainer._accelerator_connector.use_distributed_sampler:
+        return loader
+    connector = module_of(trainer, "trainer.connectors.data_connector")
+    sampler = connector._get_distributed_sampler(loader, True, trainer.overfit_batches, mode, num_replicas=1, rank=0)
+    return connector._update_dataloader(loader, sampler, mode)
 
 
 def collective_timeout(trainer: Any) -> timedelta | None:
@@ -74,13 +97,9 @@ def present_checkpoint(trainer: Any) -> dict[str, Any]:
     return trainer._checkpoint_connector.dump_checkpoint(False)
 
 
-def loading_instead(trainer: Any, path: str) -> contextlib.AbstractContextManager[None]:
-    """As if `fit` had been given that `ckpt_path`."""
-
-    def restore(original: Callable[..., None], _: object, *rest: Any, **named: Any) -> None:
-        original(path, *rest, **named)
-
-    return wrapped(trainer._checkpoint_connector, "_restore_modules_and_callbacks", restore)
+def wrapping_load(trainer: Any, wrapper: Callable[..., None]) -> contextlib.AbstractContextManager[None]:
+    """The wrapper gets the path that `fit` has been given, or None, before anything is loaded from it."""
+    return wrapped(trainer._checkpoint_connector, "_restore_modules_and_callbacks", wrapper)
 
 
 def await_writes(trainer: Any) -> None:
@@ -151,6 +170,11 @@ class FitLoop:
         return self._loop.epoch_progress.current.started > self._loop.epoch_progress.current.processed
 
     @property
+    def is_ending_batch(self) -> bool:
+        """Whether the hooks `on_train_batch_end` are running."""
+        return self._batches.batch_progress.current.processed > self._batches.batch_progress.current.completed
+
+    @property
     def is_accumulating(self) -> bool:
         return self._trainer.lightning_module.automatic_optimization and self._loop._should_accumulate()
 
@@ -216,6 +240,11 @@ class FitLoop:
             progress.ready -= 1
             progress.started -= 1
         return self._batches.state_dict()
+
+    def scale_total_batches(self, factor: float) -> None:
+        """With `check_val_every_n_epoch=None`, validation goes by the count of batches over all epochs."""
+        total = self._batches.batch_progress.total
+        total.ready = total.started = total.processed = total.completed = round(total.completed * factor)
 
     def forward(self, counters: dict[str, Any], batches: int) -> None:
         """To the end of that many of the epoch's batches, once the loaders are there."""

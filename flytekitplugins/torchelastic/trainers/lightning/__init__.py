@@ -1,0 +1,1 @@
+"""Makes a `fit()` of Lightning save and resume. `fit.py` ties the other modules together."""

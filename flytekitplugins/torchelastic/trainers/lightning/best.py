@@ -1,0 +1,108 @@
+"""Carries the best model of each `ModelCheckpoint` across rounds. Rank 0's scores decide."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import Any, NamedTuple
+
+from ...checkpoint.loading import Checkpoint
+from ...flyte.checkpoints import own_newest
+from ...worker import saving
+from .. import best, ranks
+from ..trainings import Start
+from .record import SavedRecords
+from .resume import moved_to_folder_of
+
+
+class _Best(NamedTuple):
+    path: str
+    score: str
+    """It is text, since NaN differs from itself."""
+
+
+def _best_of(callback: Any) -> _Best:
+    path = callback.best_model_path if "://" not in callback.best_model_path else ""
+    score = callback.best_model_score
+    return _Best(path, "" if score is None or not path else repr(float(score)))
+
+
+def _file_name(position: int) -> str:
+    return f"best-{position + 1}.ckpt" if position else "best.ckpt"
+
+
+class BestModels:
+    """For one fit. One checkpoint, the *holder*, has the best files of all the callbacks."""
+
+    def __init__(self, trainer: Any, callbacks: list[Any], series: str | None, saved: SavedRecords) -> None:
+        assert saving.current
+        self._trainer = trainer
+        self._callbacks = callbacks
+        self._series = series
+        # With no `monitor` each file is the best, and a tag would make each save wait for the store.
+        has_monitor = any(callback.monitor is not None for callback in callbacks)
+        self.tag = best.BEST if has_monitor or saving.current.stores_every_save else None
+        self._inherited = self._bests() if saved.is_own else []
+        """Those of an earlier round, whose files must come from the holder."""
+        self._in_holder = self._inherited
+        self.holders_step: int | None = saved.of_rank_0.get("best step") if saved.is_own else None
+        self._has_saved = False
+
+    def _bests(self) -> list[_Best]:
+        return [_best_of(callback) for callback in self._callbacks]
+
+    def _holder(self) -> Checkpoint | None:
+        found = best.newest_sound(self.tag, self._series)
+        return found if best.is_of_step(found, self.holders_step) else None
+
+    @functools.cached_property
+    def _inherited_folder(self) -> str:
+        holder = self._holder()
+        return str(holder.download()) if holder else ""
+
+    def _choose_files(self) -> dict[str, str]:
+        bests = self._bests()
+        if self.tag and bests == self._in_holder and self._holder():
+            return {}
+        files = {}
+        for position, found in enumerate(bests):
+            is_inherited = found.path and [found] == self._inherited[position:][:1] and self._inherited_folder
+            path = os.path.join(self._inherited_folder, _file_name(position)) if is_inherited else found.path
+            if os.path.exists(path):
+                files[_file_name(position)] = path
+        return files
+
+    def files_to_save(self) -> dict[str, str]:
+        """Returns the paths of the files that the next save must have, by their names in it. All ranks call it."""
+        if files := ranks.from_rank_0(self._choose_files):
+            self._in_holder = self._bests()
+            self.holders_step = self._trainer.global_step
+            self._has_saved = True
+        return files
+
+    def has_failed_to_save(self) -> bool:
+        """Waits until that is known. All ranks call it."""
+        return self._has_saved and not best.is_of_step(own_newest(None, self.tag, self._series), self.holders_step)
+
+    def put_on_every_node(self) -> None:
+        if self.has_failed_to_save():
+            raise best.not_stored(self.holders_step)
+        bests, saved = ranks.from_rank_0(lambda: (self._bests(), self._in_holder))
+        holder = own_newest(None, self.tag, self._series)
+        if bests != saved or not any(found.path for found in bests):
+            return
+        paths = [found.path for found in bests]
+        if not best.is_of_step(holder, self.holders_step):
+            best.say_lost(self.holders_step, holder)
+            paths = self._go_back_to(holder) if holder else []
+        for position, (callback, path) in enumerate(zip(self._callbacks, paths, strict=False)):
+            if holder and path:
+                best.copy_to_node(holder, _file_name(position), path)
+                callback.best_model_path = path
+
+    def _go_back_to(self, holder: Checkpoint) -> list[str]:
+        """Gives the callbacks the names and scores that they had at that checkpoint, and returns their best paths."""
+        scores = SavedRecords.read(Start(holder, holder.download(), is_own=True), self._trainer).of_rank_0["scores"]
+        for callback in self._callbacks:
+            callback.load_state_dict(moved_to_folder_of(callback, scores[callback.state_key]))
+        return [found.path for found in self._bests()]

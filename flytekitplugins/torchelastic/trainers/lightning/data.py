@@ -1,0 +1,230 @@
+"""Keeps Lightning's global batch, and its place in the training data, at any world size."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sized
+from typing import Any
+
+from ...worker.loader import ElasticLoader
+from ...worker.sampler import ElasticSampler
+from .. import batches, random_states, ranks
+from ..wrapping import changed
+from . import _private
+from .record import SavedRecords
+
+# Their loaders' states hold at any world size.
+_ELASTIC_LIBRARIES = ("litdata", "streaming")
+
+
+def _batch_size(loader: Any) -> int | None:
+    return getattr(loader, "batch_size", None) or getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
+
+
+def _is_elastic(loader: Any) -> bool:
+    """Says whether a batch has the same samples, on all ranks together, at any world size."""
+    return isinstance(loader, ElasticLoader) or isinstance(getattr(loader, "batch_sampler", None), ElasticSampler)
+
+
+def is_stream(loader: Any) -> bool:
+    from torch.utils.data import IterableDataset
+
+    return isinstance(getattr(loader, "dataset", loader), IterableDataset) or not isinstance(loader, Sized)
+
+
+def _dealer(loader: Any) -> Any:
+    """Returns the loader's `DistributedSampler`, which deals one order of the samples out to the ranks in turn."""
+    from torch.utils.data import DistributedSampler
+
+    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    return sampler if isinstance(sampler, DistributedSampler) else None
+
+
+class _LaterDealt(batches.LaterSamples):
+    """Deals out only the samples that the ranks, all together, have not had yet."""
+
+    def __iter__(self) -> Iterator[Any]:
+        whole = copy.copy(self.sampler)
+        whole.num_replicas, whole.rank = 1, 0
+        whole.num_samples = whole.total_size = len(whole.dataset)
+        order = itertools.cycle(self._after(whole))
+        return itertools.islice(itertools.islice(order, self.sampler.rank, None, self.sampler.num_replicas), self.left)
+
+    @property
+    def left(self) -> int:
+        """The number of samples that each rank gets."""
+        rounded = math.floor if self.sampler.drop_last else math.ceil
+        return max(rounded((len(self.sampler.dataset) - self.done) / self.sampler.num_replicas), 0)
+
+
+class Data:
+    """Follows the training loaders of one `fit()`."""
+
+    def __init__(self, trainer: Any, stack: contextlib.ExitStack) -> None:
+        self._trainer = trainer
+        self._loop = _private.FitLoop(trainer)
+        self.saved = SavedRecords()
+        self.accumulation: int = trainer.accumulate_grad_batches
+        """As it was at the start. A hook may change the trainer's."""
+        self.generators: list[Any] = []
+        self._samples_a_batch = 0
+        """On all ranks together. A loader that does not tell its batch size counts as having 1."""
+        self._wanted_batch = 0
+        """The global batch that the job began with."""
+        self._shift = (0, 0)
+        """A resumed epoch's number, and by how many samples it is ahead of its count of batches."""
+        self._later: tuple[Any, _LaterDealt] | None = None
+        """The batch sampler that leaves out a resumed epoch's first samples, and what it does so with."""
+        self._resumed_epoch = stack.enter_context(contextlib.ExitStack())
+        self._at_loaders_start: dict[str, Any] = {}
+        self._at_epochs_start: dict[str, Any] = {}
+        stack.enter_context(_private.wrapping_loader_preparation(trainer, self._prepare))
+        self._loop.wrap(stack, make_loaders=self._make_loaders, end_epoch=self._end_epoch)
+
+    def _make_loaders(self, original: Callable[[], None]) -> None:
+        """Each epoch begins with this, whether or not new ones are due."""
+        before = self._loop.loaded_at[0] if self._loop.loaders else None
+        states = random_states.capture()
+        original()
+        if self._loop.loaded_at[0] != before:
+            self._at_loaders_start = states
+            self.generators = random_states.of_loaders(self._loop.loaders)
+        self.note_epochs_start()
+
+    def note_epochs_start(self) -> None:
+        self._at_epochs_start = random_states.capture(self.generators)
+
+    def _end_epoch(self, original: Callable[[], None]) -> None:
+        self._resumed_epoch.close()
+        original()
+
+    def _prepare(self, original: Callable[..., Any], loader: Any, shuffle: bool, mode: Any) -> Any:
+        from torch.utils.data import DataLoader
+
+        loader = original(loader, shuffle, mode)
+        if mode != "train":
+            return loader
+        if ranks.can_resize() and is_stream(loader):
+            self._check_stream(loader)
+        elif ranks.can_resize() and self._trainer.distributed_sampler_kwargs is None:
+            # On a single device Lightning would keep the loader's own order, which no other size has.
+            is_plain = isinstance(loader, DataLoader) and not (_dealer(loader) or _is_elastic(loader))
+            loader = _private.as_only_rank(self._trainer, loader, mode) if is_plain else loader
+        if not self._samples_a_batch:
+            self._samples_a_batch = self._samples_in_batch_of(loader)
+            self._settle_global_batch(loader)
+        self._leave_out_first_samples(loader)
+        return loader
+
+    def _samples_in_batch_of(self, loader: Any) -> int:
+        return (_batch_size(loader) or 1) * (self._trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
+
+    @staticmethod
+    def _check_stream(loader: Any) -> None:
+        packages = {kind.__module__.partition(".")[0] for kind in type(loader).__mro__}
+        if not (_is_elastic(loader) or packages.intersection(_ELASTIC_LIBRARIES)):
+            raise batches.refusal_of_stream(
+                f"each rank reads the stream {type(getattr(loader, 'dataset', loader)).__name__} by itself",
+                "Give fit() an ElasticLoader or an indexed data set",
+            )
+
+    def _settle_global_batch(self, loader: Any) -> None:
+        trainer = self._trainer
+        saved = self.saved.of_rank_0
+        self.accumulation = trainer.accumulate_grad_batches
+        self._wanted_batch = self._samples_a_batch * self.accumulation
+        if "samples a batch" not in saved or _is_elastic(loader):
+            return
+        before = saved["samples a batch"] * saved["accumulation"][0]
+        if self.saved.is_own:
+            self._wanted_batch = saved.get("wanted batch", before)
+            kept = batches.accumulation_for(self._wanted_batch, self._samples_a_batch)
+            if kept and kept != self.accumulation and _batch_size(loader) and self._may_accumulate():
+                self._accumulate(kept)
+                return
+        batches.say_changed(before, self._samples_a_batch * self.accumulation)
+
+    def _may_accumulate(self) -> bool:
+        trainer = self._trainer
+        scheduler = _private.module_of(trainer, "callbacks").GradientAccumulationScheduler
+        first, last = self.saved.of_rank_0["accumulation"]
+        is_scheduled = first != last or any(isinstance(callback, scheduler) for callback in trainer.callbacks)
+        is_ours = trainer.lightning_module.automatic_optimization and not trainer.strategy.handles_gradient_accumulation
+        return is_ours and not is_scheduled
+
+    def _accumulate(self, accumulation: int) -> None:
+        """The settings that count batches change with it, so that they stand for as many samples as before."""
+        for setting in ("limit_train_batches", "val_check_interval"):
+            if type(count := getattr(self._trainer, setting)) is int:
+                setattr(self._trainer, setting, math.ceil(count * accumulation / self.accumulation))
+        self.accumulation = self._trainer.accumulate_grad_batches = accumulation
+        batches.say_kept(self._wanted_batch, "accumulate_grad_batches", accumulation)
+
+    def _leave_out_first_samples(self, loader: Any) -> None:
+        """Those that are done may not make whole batches at this size. The first iterator is made right after this."""
+        saved = self.saved.of_rank_0
+        done = saved.get("samples done", 0)
+        is_under_way = self._trainer.current_epoch <= saved.get("epoch number", -1)
+        if is_under_way and saved.get("loader count") == 1 and done % self._samples_a_batch and _dealer(loader):
+            later = _LaterDealt(_dealer(loader), done)
+            if self._batches_in(loader.batch_sampler, later):
+                self._later = loader.batch_sampler, later
+                self._resumed_epoch.enter_context(changed(loader.batch_sampler, "sampler", later))
+
+    @staticmethod
+    def _batches_in(batch_sampler: Any, later: _LaterDealt) -> int:
+        return (math.floor if batch_sampler.drop_last else math.ceil)(later.left / batch_sampler.batch_size)
+
+    @property
+    def has_same_batches(self) -> bool:
+        """Whether each rank's batches are those that it had in the saved epoch, so that a count of them still holds."""
+        saved = self.saved.of_rank_0
+        is_same_size = saved.get("samples a batch", self._samples_a_batch) == self._samples_a_batch
+        is_shifted = saved.get("samples done", 0) not in (0, self._loop.batches_done * self._samples_a_batch)
+        return (bool(self.saved.of_this_rank) or not saved) and is_same_size and not is_shifted
+
+    def find_place(self) -> tuple[int, int]:
+        """Returns how many batches of the saved epoch count as done, and how many of them must be read and dropped."""
+        done = self._loop.batches_done
+        saved = self.saved.of_rank_0
+        if self.has_same_batches or "samples a batch" not in saved or any(map(_is_elastic, self._loop.loaders)):
+            return done, done
+        self._loop.scale_total_batches(saved["samples a batch"] / self._samples_a_batch)
+        samples = saved.get("samples done", done * saved["samples a batch"])
+        length = self._trainer.num_training_batches
+        is_dealt = all(map(_dealer, self._loop.loaders))
+        if self._later:
+            done = len(self._later[0]) - self._batches_in(*self._later)
+        elif is_dealt or math.inf in (length, saved.get("epoch length", math.inf)):
+            done = samples // self._samples_a_batch
+        else:
+            # A sampler of the user's own may deal the samples out or not. Either way, as much of the epoch is done.
+            done = done * length // saved["epoch length"]
+        # The epoch's last batch brings its validation, and its schedulers' steps.
+        done = min(done, length - 1)
+        self._shift = (self._trainer.current_epoch, samples - done * self._samples_a_batch if self._later else 0)
+        return done, 0 if self._later else done
+
+    def to_save(self) -> dict[str, Any]:
+        trainer = self._trainer
+        epoch, shift = self._shift
+        samples = self._loop.batches_done * self._samples_a_batch + (shift if epoch == trainer.current_epoch else 0)
+        loader_states = self._loop.loader_states()
+        return {
+            "now": random_states.capture(self.generators),
+            "epoch": self._at_epochs_start,
+            "loaders made": self._at_loaders_start,
+            "loaded at": self._loop.loaded_at,
+            "loader count": len(self._loop.loaders),
+            "loader states": loader_states,
+            "prefetched": self._loop.prefetched() if loader_states else [],
+            "epoch number": trainer.current_epoch,
+            "epoch length": trainer.num_training_batches,
+            "samples done": samples if self._loop.is_mid_epoch else 0,
+            "samples a batch": self._samples_a_batch,
+            "wanted batch": self._wanted_batch,
+            "accumulation": (self.accumulation, trainer.accumulate_grad_batches),
+        }

@@ -1,0 +1,115 @@
+"""What each rank keeps beside Lightning's checkpoint. A key may be missing from what an earlier release has kept."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .. import weights
+from ..trainings import Start, read_record
+from . import _private, model_state
+from .attributes import Attributes, first_owners
+
+RESUME_FILE = "resume.ckpt"
+
+
+def _file_name(trainer: Any) -> str:
+    return f"rank-{trainer.global_rank}-of-{trainer.world_size}.pt"
+
+
+@dataclass
+class SavedRecords:
+    """The records in the checkpoint that a fit goes on from."""
+
+    folder: Path = Path()
+    is_own: bool = False
+    of_rank_0: dict[str, Any] = field(default_factory=dict)
+    of_this_rank: dict[str, Any] = field(default_factory=dict)
+    """It is empty at another world size."""
+
+    @classmethod
+    def read(cls, start: Start, trainer: Any) -> SavedRecords:
+        first = read_record(next(start.folder.glob("rank-0-of-*.pt"), None))
+        return cls(start.folder, start.is_own, first, read_record(start.folder / _file_name(trainer)))
+
+    @property
+    def closest(self) -> dict[str, Any]:
+        return self.of_this_rank or self.of_rank_0
+
+    def of_all_ranks(self) -> Iterator[dict[str, Any]]:
+        return map(
+            read_record, sorted(self.folder.glob("rank-*-of-*.pt"), key=lambda file: int(file.name.split("-")[1]))
+        )
+
+    def gradients_file(self, trainer: Any) -> Path | None:
+        name = _file_name(trainer) if self.of_this_rank else "rank-0-of-*.pt"
+        return next(self.folder.glob(name.replace(".pt", ".gradients")), None)
+
+
+def score_keepers(trainer: Any) -> dict[str, Any]:
+    """A score may differ between ranks, and Lightning's checkpoint has only rank 0's."""
+    return {each.state_key: each for each in [*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks]}
+
+
+def is_replicated(trainer: Any) -> bool:
+    import torch
+
+    return trainer.world_size == 1 or isinstance(trainer.model, torch.nn.parallel.DistributedDataParallel)
+
+
+class Recorder:
+    """Follows the model through one `fit()`, and writes what Lightning's checkpoint lacks."""
+
+    def __init__(self, trainer: Any, stack: contextlib.ExitStack) -> None:
+        self._trainer = trainer
+        self._model = trainer.lightning_module
+        self._frozen = {name for name, parameter in self._model.named_parameters() if not parameter.requires_grad}
+        self.attributes: Attributes | None = None
+        """They are followed from the end of `on_train_start`."""
+        self.gradients = None
+        # DeepSpeed's optimizers have no hooks, and keep the gradients themselves.
+        has_hooks = all(hasattr(optimizer, "register_step_post_hook") for optimizer in trainer.optimizers)
+        if has_hooks and not self._model.automatic_optimization:
+            self.gradients = model_state.Gradients(self._model, trainer.optimizers)
+            stack.callback(self.gradients.close)
+        _private.FitLoop(trainer).wrap(stack, begin_fit=self._begin_fit)
+
+    def _begin_fit(self, original: Any) -> None:
+        original()
+        self.attributes = Attributes(self._trainer)
+
+    def write(self, folder: Path, more: dict[str, Any], in_checkpoint: Collection[int]) -> None:
+        """All ranks call it. `in_checkpoint` has the storages that hooks have put into Lightning's file."""
+        import torch
+
+        assert self.attributes
+        trainer = self._trainer
+        record = {
+            "weights": weights.fingerprints(self._model),
+            "attributes": self.attributes.to_save(in_checkpoint),
+            "numbers": model_state.numbers(first_owners(trainer)),
+            "metrics": dict(trainer.callback_metrics),
+            "logged sums": _private.FitLoop(trainer).logged_sums(),
+            "scores": {key: callback.state_dict() for key, callback in score_keepers(trainer).items()},
+            "modes": model_state.modes(self._model),
+            "pruned": model_state.pruned(self._model) if _private.pruners(trainer) else {},
+            "unsynchronized": self._unsynchronized(),
+        }
+        file = folder / _file_name(trainer)
+        torch.save(record | more, file)
+        if self.gradients and (gradients := self.gradients.gathered()):
+            # A stream leaves the file's name out of it, so the ranks' equal gradients are stored once.
+            torch.save(gradients, stream := io.BytesIO())
+            file.with_suffix(".gradients").write_bytes(stream.getbuffer())
+
+    def _unsynchronized(self) -> dict[str, Any]:
+        """DDP leaves out for good what was frozen when it began, so each rank trains its own."""
+        if self._trainer.world_size == 1 or not is_replicated(self._trainer):
+            return {}
+        states = {key: value for each in self._trainer.optimizers for key, value in each.state.items()}
+        thawed = {name: each for name, each in self._model.named_parameters() if name in self._frozen}
+        return {name: (each.detach(), states.get(each, {})) for name, each in thawed.items() if each.requires_grad}

@@ -1,0 +1,110 @@
+"""The random generators that a training draws from: the process's, and those of its loaders."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from ..checkpoint import state as states
+from ..checkpoint.objects import generators
+from . import ranks
+from .batches import LaterSamples
+
+_DEEPEST = 6
+_OWN = "generators"
+
+
+def _named(own: Sequence[Any]) -> dict[str | int, Any]:
+    import numpy.random
+    import torch
+
+    named: dict[str | int, Any] = {"python": random, "numpy": numpy.random, "torch": torch.default_generator}
+    if torch.cuda.is_initialized():
+        named["cuda"] = torch.cuda.default_generators[torch.cuda.current_device()]
+    return named | dict(enumerate(own))
+
+
+def capture(own: Sequence[Any] = ()) -> dict[str, Any]:
+    """Returns the states of the process's generators and of these."""
+    found = {name: generators.state_of(generator) for name, generator in _named(()).items()}
+    return {str(name): state for name, state in found.items()} | {_OWN: list(map(generators.state_of, own))}
+
+
+def put_back(saved: Mapping[str, Any], own: Sequence[Any] = (), but: Collection[str | int] = ()) -> None:
+    import torch
+
+    by_name: dict[Any, Any] = {**saved, **dict(enumerate(saved.get(_OWN, ())))}
+    for name, generator in _named(own).items():
+        if name not in but and (state := by_name.get(name)) is not None:
+            # Format 3 has torch's states as tensors.
+            generators.set_state(generator, state.numpy().tobytes() if torch.is_tensor(state) else state)
+
+
+def reseed_ranks_own(step: int, own: Sequence[Any] = ()) -> set[str | int]:
+    """At another world size, seeds anew the generators that the program has made differ between the ranks.
+
+    Returns their names. The others can go on from rank 0's states, and must if all ranks draw one order of the data.
+    """
+    named = _named(own)
+    different = ranks.differing({name: generators.digest_of(generator) for name, generator in named.items()})
+    for name in different & named.keys():
+        if not isinstance(named[name], _Counters):
+            generators.reseed(named[name], step)
+    return different
+
+
+class _Counters:
+    """A sampler's whole numbers that have changed, such as its own count of epochs, as if they were a generator."""
+
+    def __init__(self, sampler: Any) -> None:
+        self._sampler = sampler
+        self._at_start = dict(self._numbers())
+
+    def _numbers(self) -> Iterator[tuple[str, int]]:
+        return ((name, value) for name, value in vars(self._sampler).items() if type(value) is int)
+
+    def getstate(self) -> dict[str, int]:
+        return {name: value for name, value in self._numbers() if value != self._at_start.get(name)}
+
+    def setstate(self, state: Mapping[str, int]) -> None:
+        vars(self._sampler).update(self._at_start | dict(state))
+
+
+def of_loaders(loaders: Sequence[Any]) -> list[Any]:
+    """Returns the generators of the loaders, and of the samplers and data sets in them, however they are wrapped."""
+    import torch
+
+    # States are stored by their place in this list, which begins as it did in format 3.
+    outer = [getattr(owner, "generator", None) for loader in loaders for owner in _outer_parts(loader)]
+    found: list[Any] = [generator for generator in outer if isinstance(generator, torch.Generator)]
+    for part in _parts(loaders, set(), _DEEPEST):
+        found += filter(generators.is_generator, vars(part).values())
+        if _is_plain_sampler(part):
+            found.append(_Counters(part))
+    return found
+
+
+def _outer_parts(loader: Any) -> tuple[Any, ...]:
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    return loader, getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)
+
+
+def _is_plain_sampler(part: Any) -> bool:
+    from torch.utils.data import DataLoader, Dataset
+
+    is_other = isinstance(part, DataLoader | Dataset | LaterSamples) or hasattr(part, "__getitem__")
+    return not is_other and not states.is_stateful(part)
+
+
+def _parts(values: Iterable[Any], seen: set[int], depth: int) -> Iterator[Any]:
+    """Yields the objects among the values that can be iterated or indexed, and those in their attributes."""
+    import torch
+
+    for value in values if depth else ():
+        is_data = hasattr(type(value), "__iter__") or isinstance(value, torch.utils.data.Dataset)
+        is_object = hasattr(value, "__dict__") and not isinstance(value, torch.Tensor | torch.nn.Module | Iterator)
+        if is_data and is_object and id(value) not in seen:
+            seen.add(id(value))
+            yield value
+            yield from _parts(vars(value).values(), seen, depth - 1)

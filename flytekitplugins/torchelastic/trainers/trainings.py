@@ -1,0 +1,211 @@
+"""Finds the checkpoint from which a call of `train()` or `fit()` goes on, and saves that call's own.
+
+A task may train several times in one series, as when a second `fit()` goes on from the first. After a fault its
+function starts again, and each call must get its own checkpoint. So the calls are numbered, and a checkpoint has its
+call's number. When a later call takes the series over, the earlier one's end is put aside in a series of its own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..checkpoint.loading import Checkpoint
+from ..flyte.checkpoints import at_fallback, own_newest
+from ..worker import saving
+from . import ranks, weights
+from .best import BEST
+from .wrapping import changed
+
+_NUMBER_FILE = "flyte_training.number"
+_ONE_TRAINING = (
+    "A series is one line of checkpoints, so a second training would resume from the first one's. Give each its own. "
+    "For example: FlyteCheckpoint(series='fold-2')"
+)
+
+
+def read_record(file: Path | None) -> dict[str, Any]:
+    """Returns what a rank has kept beside the framework's files, or nothing if there is no such file."""
+    import torch
+
+    return torch.load(file, "cpu", weights_only=False, mmap=True) if file and file.exists() else {}
+
+
+@dataclass(frozen=True)
+class Start:
+    """A checkpoint from which a training can go on, and the folder that it has been downloaded to."""
+
+    checkpoint: Checkpoint
+    folder: Path
+    is_own: bool
+    """Whether this very training has saved it, in an earlier round."""
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint | None, is_own: bool) -> Start | None:
+        return cls(checkpoint, checkpoint._download_for_resume(), is_own) if checkpoint else None
+
+    @property
+    def number(self) -> int:
+        """The number of the training that has saved it."""
+        file = self.folder / _NUMBER_FILE
+        return int(file.read_text()) if file.exists() else 1
+
+
+@dataclass(frozen=True)
+class Training:
+    """One call of `train()` or `fit()`."""
+
+    number: int
+    series: str | None
+    """The series that it saves in."""
+    start: Start | None
+    earlier: Start | None = None
+    """The last checkpoint of the training before it, as long as this one has none of its own."""
+
+    def save(self, folder: Path, step: int, tag: str | None, model: Any) -> None:
+        """All ranks call it. The job refuses the checkpoint if the model's parameters have turned NaN."""
+        if self.number > 1 and ranks.own_rank() == 0:
+            (folder / _NUMBER_FILE).write_text(str(self.number))
+        ranks.barrier()
+        _save(folder, step, tag, self.series, weights.first_with_nan(model))
+
+    def save_again(self, folder: Path, step: int, tag: str | None) -> None:
+        """All ranks call it, for a folder that `save` has had."""
+        _save(folder if folder.exists() else None, step, tag, self.series)
+
+
+def _save(folder: Path | None, step: int, tag: str | None, series: str | None, nan: list[str] | None = None) -> None:
+    assert saving.current
+    saving.current.series.vouch_for(step)
+    saving.current.save(folder, step, tag, series, nan)
+
+
+class Trainings:
+    """This round's trainings in one series. Any callback of the series may call `restore`, but only one may train."""
+
+    def __init__(self, series: str | None) -> None:
+        self._series = series
+        self._callback: object = None
+        self._fallback: Checkpoint | str | None = None
+        self._ends: list[int] = []
+        """The step at which each training has ended."""
+        self._next: Training | None = None
+        """The training that is about to begin, once its start has been found."""
+        self.restored: Start | None = None
+        """What `restore` has found."""
+        self.is_running = False
+
+    @property
+    def is_claimed(self) -> bool:
+        return self._callback is not None
+
+    def restore(self, fallback: Checkpoint | str | None) -> Start | None:
+        """Finds the first training's start, before there is a trainer."""
+        if saving.current and (self._ends or self.is_running):
+            raise RuntimeError(_ONE_TRAINING)
+        _watch_first_step(self._say_if_unclaimed, self)
+        self._next = self._find(fallback)
+        self.restored = self._next.start
+        return self.restored
+
+    def _say_if_unclaimed(self) -> None:
+        if not self.is_claimed:
+            ranks.say(
+                "restore() was called, but training runs without this callback, so nothing is stored. Give it to the "
+                "trainer. For example: Trainer(..., callbacks=[checkpoints])"
+            )
+
+    def attached(self, fallback: Checkpoint | str | None) -> contextlib.AbstractContextManager[None]:
+        """A training that is claimed within the block goes on from the fallback, unless it has a start already."""
+        return changed(self, "_fallback", fallback)
+
+    def claim(self, callback: object) -> Training:
+        """Returns the training that this callback is about to take part in."""
+        if saving.current and self.is_claimed and self._callback is not callback:
+            raise RuntimeError(_ONE_TRAINING)
+        self._callback = callback if saving.current else None
+        if self._next is None or (self._fallback and not self._next.start):
+            self._next = self._find(self._fallback)
+        return self._next
+
+    def begin(self, training: Training, step: int, may_begin_anew: bool) -> None:
+        if saving.current and self._ends and step < self._ends[-1] and not may_begin_anew:
+            raise RuntimeError(_ONE_TRAINING)
+        if saving.current:
+            saving.current.series.note_start(training.series, step)
+        # If the program catches an error and trains again, it goes on from the newest checkpoint by then.
+        self._next = None
+        self.is_running = True
+
+    def end(self, step: int) -> None:
+        self._next = None
+        self.is_running = False
+        if saving.current:
+            self._ends.append(step)
+
+    def _find(self, fallback: Checkpoint | str | None) -> Training:
+        number = len(self._ends) + 1
+        series = self._series
+        start = Start.of(own_newest(None, None, series), is_own=True)
+        if start and start.number < number:
+            self._put_aside(start)
+            return Training(number, series, None, Start(start.checkpoint, start.folder, is_own=False))
+        if start and start.number > number:
+            series = self._series_aside(number)
+            start = Start.of(own_newest(None, None, series), is_own=True)
+        if number == 1 and not start:
+            start = Start.of(at_fallback(fallback, None, None, self._series), is_own=False)
+        return Training(number, series, start)
+
+    def _series_aside(self, number: int) -> str:
+        return f"{self._series}-training-{number}" if self._series else f"training-{number}"
+
+    def _put_aside(self, end: Start) -> None:
+        """Copies a training's best and last checkpoints, unless an earlier round has."""
+        assert saving.current
+        aside = self._series_aside(end.number)
+        if (copied := own_newest(None, None, aside)) and not copied.tag:
+            return
+        for checkpoint, tag in ((own_newest(None, BEST, self._series), BEST), (end.checkpoint, None)):
+            if checkpoint:
+                folder = checkpoint.download() if saving.current.storage.rank == 0 else None
+                _save(folder, checkpoint.step, tag, aside)
+
+
+_by_series: dict[str | None, Trainings] = {}
+
+
+def of_series(series: str | None) -> Trainings:
+    return _by_series.setdefault(series, Trainings(series))
+
+
+def _watch_first_step(look: Callable[[], None], own: Trainings | None = None) -> Any:
+    """Calls `look` at the first step of an optimizer that belongs to no other series' training. Returns a handle."""
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    looks = [look]
+
+    def on_step(*_: object) -> None:
+        if looks and saving.current and not any(each.is_running for each in _by_series.values() if each is not own):
+            looks.pop()()
+
+    return register_optimizer_step_post_hook(on_step)
+
+
+def watch_for_strays(wanted: str, check: Callable[[], None] = lambda: None) -> contextlib.AbstractContextManager[Any]:
+    """Says so if an optimizer steps within the block, though no trainer has got a callback. `check` may raise first."""
+
+    def look() -> None:
+        check()
+        if not any(each.is_claimed for each in _by_series.values()):
+            ranks.say(f"Something other than {wanted} trains inside attach(), and nothing of that is stored.")
+
+    return _watch_first_step(look)
+
+
+# A worker may be a fork of a process that has trained outside any task.
+os.register_at_fork(after_in_child=_by_series.clear)

@@ -1,0 +1,80 @@
+"""Carries the Trainer's best checkpoint across rounds, and onto every node at the end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ...checkpoint.loading import Checkpoint
+from ...flyte.checkpoints import own_newest
+from ...worker import saving
+from .. import best, ranks
+from ..trainings import Training
+from . import _private, loading
+from .record import SavedRun
+
+
+class BestCheckpoint:
+    """For one `train()`. All ranks call its methods."""
+
+    def __init__(self, trainer: Any, training: Training) -> None:
+        self._trainer = trainer
+        self._training = training
+        self.step: int | None = None
+        """The step that was last saved as the best."""
+        self._has_files = False
+        """Whether this round has written that checkpoint, so that the nodes have its folder."""
+
+    def _folder(self, step: int) -> Path:
+        return _private.checkpoint_folder(self._trainer.args.output_dir, step)
+
+    def _stored(self) -> Checkpoint | None:
+        return own_newest(None, best.BEST, self._training.series)
+
+    def inherit(self, step: int | None) -> None:
+        """Takes over an earlier round's or training's, which is of this step if its checkpoint says so."""
+        state = self._trainer.state
+        found = self._stored() if state.best_global_step else None
+        if step is not None and not best.is_of_step(found, step):
+            best.say_lost(step, found)
+            state.best_global_step = found and found.step
+            state.best_metric = found and _private.trainer_state(found.download())["best_metric"]
+        self.step = found.step if found else None
+        state.best_model_checkpoint = str(self._folder(found.step)) if found else None
+
+    def note_save(self, step: int) -> None:
+        self.step = step
+        self._has_files = True
+        # On a node that lacks the folder, the Trainer would not load the best model.
+        self._trainer.state.best_model_checkpoint = str(self._folder(step))
+
+    def save_again_if_failed(self) -> None:
+        """It is a whole checkpoint, so a resume from it is right too, should the save after it fail."""
+
+        def is_sound() -> bool:
+            return best.is_of_step(best.newest_sound(best.BEST, self._training.series), self.step)
+
+        if self._has_files and self.step is not None and not ranks.from_rank_0(is_sound):
+            self._training.save_again(self._folder(self.step), self.step, best.BEST)
+
+    def put_on_every_node(self, last_saved: int | None) -> None:
+        if self.step is None:
+            return
+        if self._has_files and not best.is_of_step(self._stored(), self.step):
+            self._training.save_again(self._folder(self.step), self.step, best.BEST)
+            if last_saved not in (None, self.step):
+                self._training.save_again(self._folder(last_saved), last_saved, None)
+        found = self._stored()
+        if not (found and best.is_of_step(found, self.step)):
+            raise best.not_stored(self.step)
+        self._trainer.state.best_model_checkpoint = str(self._folder(self.step))
+        best.copy_to_node(found, "", str(self._folder(self.step)))
+        ranks.barrier()
+
+    def load(self, original: Callable[[], None]) -> None:
+        """Has the Trainer load the best model, and checks that it has."""
+        original()
+        folder = Path(self._trainer.state.best_model_checkpoint)
+        if saving.current or folder.exists():
+            loading.ensure_weights(self._trainer, SavedRun.read(folder, self._trainer.args, is_own=True))

@@ -1,0 +1,182 @@
+"""Stands between the Trainer and its loader, to count the samples and to go on after them."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .. import random_states, ranks
+from ..batches import LaterSamples
+from ..wrapping import changed, wrapped
+from . import _private, streams
+from .placing import Place, Shape
+from .record import Position, SavedRun
+
+_END = object()
+
+
+class Reader:
+    """For one `train()`. It is made when training begins, with the place at which that is."""
+
+    def __init__(
+        self, trainer: Any, loader: Any, shape: Shape, place: Place, saved: SavedRun | None, stack: contextlib.ExitStack
+    ) -> None:
+        self._trainer = trainer
+        self._loader = loader
+        self._shape = shape
+        self._passes = place.passes
+        self._samples = place.samples
+        self._has_epoch_ended = False
+        self._saved = saved
+        """The checkpoint that it goes on from, until the first batch or the epoch's end."""
+        self._rest: Iterator[Any] | None = None
+        """The batches of a pass that was under way, in place of those that the Trainer would read."""
+        self._random: dict[str, Any] = {}
+        """The random states before the pass's first fetch, and before its last."""
+        self._first_epoch = stack.enter_context(contextlib.ExitStack())
+        self._stream = streams.make_seekable(loader, shape.samples_a_batch, stack)
+        stack.enter_context(wrapped(trainer, "get_batch_samples", self._next_batches))
+        self._keep_groups()
+        if saved:
+            self._load_own_states = _private.take_over_random_states(trainer, stack)
+            self._reseeded = () if saved.of_this_rank else random_states.reseed_ranks_own(saved.step)
+            self._restore_random_states(saved)
+
+    def _batch_sampler(self) -> Any:
+        """Returns the one that makes batches of a single order of the samples, which Accelerate then deals out."""
+        from torch.utils.data import BatchSampler
+
+        outer = getattr(self._loader, "batch_sampler", None)
+        inner = getattr(outer, "batch_sampler", outer)
+        return inner if type(inner) is BatchSampler and not self._stream else None
+
+    def _grouping_sampler(self) -> Any:
+        from transformers.trainer_pt_utils import LengthGroupedSampler
+
+        sampler = getattr(self._batch_sampler(), "sampler", None)
+        sampler = sampler.sampler if isinstance(sampler, LaterSamples) else sampler
+        return sampler if isinstance(sampler, LengthGroupedSampler) else None
+
+    def _keep_groups(self) -> None:
+        """Grouping by length goes by a rank's samples in a step, and would give another order at another size."""
+        if self._saved and (sampler := self._grouping_sampler()) is not None:
+            sampler.batch_size = self._saved.of_rank_0.get("group size") or sampler.batch_size
+
+    def _restore_random_states(self, saved: SavedRun) -> None:
+        if saved.of_this_rank or "now" not in saved.of_rank_0:
+            self._load_own_states(str(saved.folder))
+        else:
+            random_states.put_back(saved.of_rank_0["now"], but=self._reseeded)
+
+    @property
+    def is_at_epochs_end(self) -> bool:
+        return self._shape.batches_after(self._samples) == 0
+
+    def position(self, control: Any) -> Position:
+        # A callback may end an epoch early.
+        is_cut_short = self._has_epoch_ended and not control.should_training_stop and self._shape.batches_an_epoch
+        passes, samples = (
+            (self._passes + 1, 0) if self.is_at_epochs_end or is_cut_short else (self._passes, self._samples)
+        )
+        return Position(
+            self._shape.global_batch,
+            passes,
+            samples // self._shape.samples_a_batch,
+            self._shape.samples_a_batch,
+            self._has_epoch_ended,
+            samples,
+            length=self._shape.length,
+            is_pass_read=bool(self._stream and samples and self._loader.end_of_dataloader),
+        )
+
+    def to_save(self) -> dict[str, Any]:
+        """Returns what this rank needs beside the position."""
+        return self._random | {
+            "now": random_states.capture(),
+            "group size": getattr(self._grouping_sampler(), "batch_size", None),
+            "bookmark": self._stream and self._stream.bookmark_before(self._samples - self._shape.samples_a_batch),
+        }
+
+    def withhold_batches(self) -> None:
+        """The training had ended, but the Trainer looks at that only after a step."""
+        self._rest = iter(())
+
+    def begin_epoch(self) -> None:
+        if self._has_epoch_ended:
+            self._passes += 1
+            self._samples = 0
+            self._has_epoch_ended = False
+
+    def end_epoch(self, control: Any, has_training_ended: bool) -> None:
+        """One that had no batch left for this round has no evaluation left either, if its end was saved."""
+        if self._saved and self._saved.position and self._saved.position.has_epoch_ended:
+            control.should_log = control.should_evaluate = control.should_save = False
+        if self._saved and self._rest is not None:
+            # Some versions take it for a data set that is empty.
+            control.should_training_stop = has_training_ended
+        self._saved = self._rest = None
+        self._has_epoch_ended = True
+        self._first_epoch.close()
+
+    def _next_batches(self, original: Callable[..., Any], batches: Iterator[Any], *rest: Any, **named: Any) -> Any:
+        if self._saved and self._rest is None and self._samples:
+            self._rest = self._rest_of_pass(self._saved)
+        return original(self._counted(batches if self._rest is None else self._rest), *rest, **named)
+
+    def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
+        states = random_states.capture()
+        for batch in batches:
+            self._random = {"pass": self._random.get("pass", states) if self._samples else states, "batch": states}
+            self._samples += self._shape.samples_a_batch
+            self._saved = None
+            yield batch
+            states = random_states.capture()
+
+    def _rest_of_pass(self, saved: SavedRun) -> Iterator[Any]:
+        """Begins the pass with the random states that it began with, since those may give its order.
+
+        Accelerate fetches one batch ahead. So with the same batches as before, the last one is fetched again, and the
+        next then draws what it drew.
+        """
+        size = self._shape.samples_a_batch
+        records = saved.of_this_rank or saved.of_rank_0
+        self._random = {moment: records[moment] for moment in ("pass", "batch") if moment in records}
+        is_exact = bool(
+            saved.of_this_rank and self._random and saved.position and saved.position.samples_a_batch == size
+        )
+        again = size if is_exact and self._samples % size == 0 else 0
+        if self.is_at_epochs_end or (saved.position and saved.position.is_pass_read and not again):
+            return iter(())
+        random_states.put_back(self._random.get("pass", {}), but=self._reseeded)
+        batches = self._batches_after(self._samples - again, records.get("bookmark"))
+        if again:
+            random_states.put_back(self._random["batch"])
+        first = next(batches, _END)
+        self._restore_random_states(saved)
+        return batches if again or first is _END else itertools.chain([first], batches)
+
+    def _batches_after(self, samples: int, bookmark: Any) -> Iterator[Any]:
+        """If it can, it fetches a batch that is done before it returns, and with that the pass's order."""
+        from accelerate import skip_first_batches
+
+        done, rest = divmod(samples, self._shape.samples_a_batch)
+        loader = self._loader
+        if self._stream and samples:
+            self._stream.begin_next_pass_at(samples, bookmark)
+            done = 1
+        elif rest and (sampler := self._batch_sampler()) is not None:
+            self._first_epoch.enter_context(changed(sampler, "sampler", LaterSamples(sampler.sampler, samples)))
+            done = 0
+        elif done or rest:
+            if rest:
+                ranks.say(f"The Trainer has a loader of its own, so {rest} samples come again after this resize.")
+            self._samples -= rest
+            loader = skip_first_batches(loader, max(done - 1, 0))
+        if hasattr(loader, "set_epoch"):
+            loader.set_epoch(self._passes)
+        batches = iter(loader)
+        if done:
+            next(batches, None)
+        return batches

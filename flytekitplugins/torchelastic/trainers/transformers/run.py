@@ -1,0 +1,184 @@
+"""One `train()` with our callback, from the start of the Trainer's loop. It sets the loop up to go on where it was."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+from collections.abc import Callable, Sized
+from pathlib import Path
+from typing import Any
+
+from ...worker.reporting import report
+from ...worker.stopping import should_stop
+from .. import batches, ranks
+from ..trainings import Trainings
+from ..wrapping import changed, wrapped
+from . import _private, loading, placing, streams
+from .placing import Place, Shape
+from .reading import Reader
+from .record import SavedRun
+from .saves import Saves
+
+
+class Run:
+    """The callback passes its hooks on to it. `path` is the checkpoint folder that the Trainer loads, or None."""
+
+    def __init__(
+        self,
+        trainer: Any,
+        callback: Any,
+        trainings: Trainings,
+        path: str | None,
+        is_attached: bool,
+        stack: contextlib.ExitStack,
+    ) -> None:
+        self._trainer = trainer
+        self._args = args = trainer.args
+        self._trainings = trainings
+        self._training = training = trainings.claim(callback)
+        self._is_attached = is_attached
+        self._stack = stack
+        if args.save_only_model and not is_attached:
+            raise ValueError("FlyteCheckpoint cannot resume with no optimizer. Set save_only_model=False.")
+        stack.enter_context(changed(args, "save_only_model", False))
+        is_own = bool(path and training.start and training.start.is_own and Path(path) == training.start.folder)
+        is_earlier = bool(path and training.earlier and Path(path) == training.earlier.folder)
+        self._is_this_jobs = is_own or is_earlier
+        self._saved = SavedRun.read(Path(path), args, is_own) if path else None
+        self._has_ended = False
+        """Whether the training had ended at the checkpoint."""
+        self._is_loss_partial = False
+        """Whether the next logged loss lacks some steps from before the resume."""
+        self._place = Place()
+        self._wanted_batch = self._keep_global_batch()
+        stack.enter_context(wrapped(trainer, "set_initial_training_values", self._plan))
+        stack.enter_context(wrapped(trainer.callback_handler, "on_train_begin", self._begin))
+        if self._saved:
+            _private.place_by_other_step(trainer, self._step_at_place, stack)
+
+    def _keep_global_batch(self) -> int:
+        """Returns the global batch that the job began with."""
+        trainer = self._trainer
+        size = _private.samples_a_batch(trainer)
+        if not (self._saved and self._saved.is_own and (position := self._saved.position)):
+            return size * self._args.gradient_accumulation_steps
+        wanted = position.wanted_batch or position.global_batch
+        kept = batches.accumulation_for(wanted, size)
+        # DeepSpeed has its own copy of the setting, and so has Accelerate if its config names one.
+        is_allowed = not trainer.is_deepspeed_enabled and trainer.accelerator.gradient_accumulation_steps == 1
+        if kept and kept != self._args.gradient_accumulation_steps and is_allowed:
+            self._args.gradient_accumulation_steps = kept
+            batches.say_kept(wanted, "gradient_accumulation_steps", kept)
+        return wanted
+
+    def _plan(self, original: Callable[..., tuple], args: Any, loader: Any, *rest: Any) -> tuple:
+        """Finds the place in the data, and corrects the Trainer's numbers of epochs and steps for it."""
+        from transformers.trainer_utils import has_length
+
+        streams.check_for_resizes(self._trainer, loader)
+        epochs, steps_an_epoch, *others, max_steps = original(args, loader, *rest)
+        dataset = self._trainer.train_dataset
+        self._shape = shape = Shape(
+            _private.samples_a_batch(self._trainer),
+            args.gradient_accumulation_steps,
+            len(loader) * getattr(self._trainer, "get_sp_size", lambda: 1)() if has_length(loader) else None,
+            steps_an_epoch,
+            len(dataset) if has_length(loader) and isinstance(dataset, Sized) and has_length(dataset) else None,
+            args.dataloader_drop_last,
+        )
+        if saved := self._saved:
+            self._place = self._find_place(saved)
+            is_unchanged = saved.position and saved.position.samples_a_batch == shape.samples_a_batch
+            if shape.batches_an_epoch is not None and args.max_steps > 0:
+                epochs = placing.epochs_for(self._place, saved.step, shape, max_steps)
+            elif saved.is_own and is_unchanged and saved.position and saved.position.global_batch == shape.global_batch:
+                max_steps = saved.state["max_steps"] if args.max_steps <= 0 else max_steps
+            elif args.max_steps <= 0 and not args.ignore_data_skip:
+                max_steps = placing.last_step(self._place, saved.step, shape, max_steps)
+        return epochs, steps_an_epoch, *others, max_steps
+
+    def _find_place(self, saved: SavedRun) -> Place:
+        by_step = placing.by_step(saved.step, self._shape)
+        if self._args.ignore_data_skip and not saved.is_own:
+            return Place(by_step.passes, 0)
+        if self._args.ignore_data_skip:
+            ranks.say("ignore_data_skip is only for another job's checkpoint. The data goes on from where it was.")
+            self._stack.enter_context(changed(self._args, "ignore_data_skip", False))
+        if not saved.position or not (saved.is_own or saved.position.length in (None, self._shape.length)):
+            return by_step
+        batches.say_changed(saved.position.global_batch, self._shape.global_batch)
+        return placing.by_samples(saved.position, saved.step, self._shape)
+
+    def _step_at_place(self) -> int:
+        assert self._saved
+        return placing.step_at(self._place, self._saved.step, self._shape)
+
+    def _begin(self, original: Callable[..., Any], args: Any, state: Any, control: Any, **named: Any) -> Any:
+        """It comes round all callbacks' `on_train_begin`, since those may change weights and draw random numbers."""
+        trainer = self._trainer
+        self._trainings.begin(self._training, state.global_step, may_begin_anew=self._is_attached)
+        ranks.note_timeout(args.ddp_timeout, "TrainingArguments(ddp_timeout=600)")
+        control = original(args, state, control, **named)
+        if self._saved:
+            loading.ensure_weights(trainer, self._saved)
+        loader = trainer.callback_handler.train_dataloader
+        self.reader = Reader(trainer, loader, self._shape, self._place, self._saved, self._stack)
+        must_save = self._is_attached and args.save_strategy == "no"
+        self.saves = Saves(trainer, self._training, self.reader, self._wanted_batch, must_save)
+        self._stack.enter_context(_private.wrapping_best_load(trainer, self._load_best))
+        if self._saved:
+            self._go_on(self._saved, state, control)
+        handler = signal.getsignal(signal.SIGTERM)
+        if handler is signal.SIG_DFL:
+            self._stack.callback(ranks.set_sigterm_handler, handler)
+        # The timer of Transformers' own handler would stop each rank at another step.
+        ranks.only_note_sigterm(None if getattr(args, "enable_jit_checkpoint", False) else handler)
+        if should_stop():
+            raise SystemExit
+        return control
+
+    def _go_on(self, saved: SavedRun, state: Any, control: Any) -> None:
+        args = self._args
+        if self._is_this_jobs:
+            self.saves.best.inherit(saved.position.best_step if saved.position else None)
+        elif self._training.start and saved.folder == self._training.start.folder:
+            # That job's best model is not among this one's checkpoints.
+            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+        if not saved.is_own:
+            return
+        _private.restore_patience(self._trainer, saved.state)
+        self._is_loss_partial = _private.is_between_logs(saved.state)
+        if args.dataloader_num_workers:
+            ranks.say("Loader workers begin their random numbers anew, so anything that they draw will differ.")
+        # It would count against the patience, and step a scheduler.
+        self._stack.enter_context(changed(args, "eval_on_start", False))
+        self._has_ended = _private.has_ended(saved.state) or state.global_step >= state.max_steps
+        if self._has_ended:
+            self.reader.withhold_batches()
+            control.should_training_stop = True
+
+    def end_epoch(self, control: Any) -> None:
+        self.reader.end_epoch(control, self._has_ended)
+        self.saves.end_epoch(control)
+
+    def log(self, state: Any, logs: dict[str, Any]) -> None:
+        if _private.is_last_log(logs):
+            self.saves.fetch_best()
+            return
+        if self._is_loss_partial and "loss" in logs:
+            self._is_loss_partial = False
+            logs = {name: value for name, value in logs.items() if name != "loss"}
+        report_logs(state, logs)
+
+    def _load_best(self, original: Callable[[], None]) -> None:
+        """Some versions do so before the last log."""
+        self.saves.fetch_best()
+        self.saves.best.load(original)
+
+
+def report_logs(state: Any, logs: dict[str, Any]) -> None:
+    def is_charted(name: str) -> bool:
+        is_timing = name.endswith(("_runtime", "_second"))
+        return isinstance(logs[name], int | float) and name not in ("step", "epoch") and not is_timing
+
+    report(state.global_step, **{name: logs[name] for name in filter(is_charted, logs)})
