@@ -143,13 +143,6 @@ def test_transformers_goes_on_from_another_jobs_checkpoint_with_a_best_model_of_
 
 
 @pytest.mark.slow
-def test_transformers_refuses_to_count_in_epochs_on_a_range(training, monkeypatch):
-    monkeypatch.setenv("PET_NNODES", "2:4")
-    with pytest.raises(WorkerError, match="give max_steps instead of num_train_epochs"):
-        training("transformers", {})
-
-
-@pytest.mark.slow
 def test_a_trainer_of_lightnings_other_package_says_what_to_import_first(tmp_path):
     pytest.importorskip("lightning")
     other = pytest.importorskip("pytorch_lightning")

@@ -1,9 +1,12 @@
 """Lightning programs as users write them, one for each option that has state of its own. An epoch has 4 batches."""
 
+import collections
 import contextlib
+import copy
 import importlib
 import itertools
 import os
+import random
 from pathlib import Path
 
 import fsspec
@@ -206,6 +209,82 @@ class OwnGenerator(Net):
         return DataLoader(ROWS, 2, sampler=sampler)
 
 
+class CountingSampler(torch.utils.data.Sampler):
+    """Lightning wraps it in a sampler of its own."""
+
+    def __init__(self):
+        self.passes, self.random = 0, random.Random(3)
+
+    def __len__(self):
+        return 16
+
+    def __iter__(self):
+        self.passes += 1
+        return iter([(each + self.passes) % 16 for each in self.random.sample(range(16), 16)])
+
+
+class Meter:
+    def __init__(self, model):
+        self.model, self.total = model, 0.0
+
+
+class WithAttributes(Net):
+    """No checkpoint of Lightning's holds any of them."""
+
+    def __init__(self):
+        super().__init__()
+        self.best, self.recent, self.noise = None, collections.deque(maxlen=3), random.Random(self.global_rank)
+        self.sums = {"rank": torch.zeros(()), "log": open(os.devnull, "w"), "steps": [0]}  # noqa: SIM115
+        self.register_buffer("scale", torch.ones(()), persistent=False)
+        self.mean, self.meter = torchmetrics.MeanMetric(), Meter(self)
+
+    def on_fit_start(self):
+        # It would undo a resume.
+        nn.init.constant_(self.head.bias, 0.5)
+        self.anchor = [self.head.weight.detach().clone()]
+
+    def on_train_epoch_start(self):
+        self.is_first, self.late = True, getattr(self, "late", None) or Meter(self)
+
+    def training_step(self, rows):
+        loss = self.loss(rows * self.scale) + (self.meter.model.head.weight - self.anchor[0]).square().sum()
+        self.recent.append(loss.item())
+        self.mean.update(loss)
+        self.sums["rank"] += rows.sum()
+        self.sums["steps"][0] += 1
+        self.scale *= 0.99
+        self.meter.total += self.noise.random()
+        self.late.total += self.is_first
+        self.is_first = False
+        self.backbone[1].p *= 0.9
+        others = [*self.recent, self.sums["rank"], self.sums["steps"][0], self.meter.total, self.late.total]
+        assert self.late.model is self and not self.sums["log"].closed
+        return loss * (1 + torch.sin(sum(others) + self.mean.mean_value.detach()) / 2)
+
+
+class Averages(lightning.Callback):
+    """It keeps three averages, as people write them by hand, and has no `state_dict`."""
+
+    late = None
+
+    def on_fit_start(self, trainer, model):
+        self.live = list(model.parameters())
+        self.tensors = {name: each.clone() for name, each in model.state_dict().items()}
+        self.head = copy.deepcopy(model.head).requires_grad_(False)
+
+    def on_train_batch_end(self, trainer, model, *_):
+        self.tensors = {name: self.tensors[name].lerp(each, 0.3) for name, each in model.state_dict().items()}
+        self.head.weight.lerp_(model.head.weight.detach(), 0.2)
+        if trainer.global_step >= 3:
+            self.late = self.late or copy.deepcopy(model.head)
+            self.late.weight.data.lerp_(model.head.weight.data, 0.1)
+        self.live[0].data.mul_(0.99)
+
+    def on_train_end(self, trainer, model):
+        model.load_state_dict(self.tensors)
+        model.head.weight.data += self.head.weight + self.late.weight.data
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         return iter(ROWS[int(os.environ["RANK"]) :: 2])
@@ -267,7 +346,7 @@ def option(model=Net, saving=(), callback=None, plugin=None, **trainer):
 EVERY_STEP = {"every_n_train_steps": 1}
 OPTIONS = {
     "max_steps": option(max_steps=14, saving={"every_n_train_steps": 3}),
-    "a second fit that goes on": option(FittedTwice, EVERY_STEP, max_steps=4),
+    "a second fit that goes on": option(FittedTwice, EVERY_STEP, max_epochs=1),
     "accumulation": option(accumulate_grad_batches=3, saving=EVERY_STEP),
     "limit_train_batches": option(limit_train_batches=3),
     "plateau every second epoch": option(plateau(frequency=2)),
@@ -284,6 +363,10 @@ OPTIONS = {
     "a path among the hyperparameters": option(WithAPath),
     "reloaded loaders": option(Reloaded, EVERY_STEP, reload_dataloaders_every_n_epochs=2),
     "a sampler's own generator": option(OwnGenerator, EVERY_STEP, use_distributed_sampler=False),
+    "a sampler that Lightning wraps": option(
+        loading(lambda _: DataLoader(ROWS, 2, sampler=CountingSampler())), EVERY_STEP
+    ),
+    "attributes": option(WithAttributes, EVERY_STEP, Averages),
     "a stream": option(loading(lambda _: DataLoader(Stream(), 2)), EVERY_STEP),
     "a stateful loader": option(
         loading(lambda _: stateful(ROWS, sampler=DistributedSampler(ROWS))), EVERY_STEP, max_steps=15
@@ -340,7 +423,9 @@ def train(name, folder, series, at):
     )
     trainer.fit(model, datamodule=model.data and model.data(), ckpt_path=checkpoints.restore())
     if model.more_epochs:
-        trainer.fit_loop.epoch_loop.max_steps += 4 * model.more_epochs
+        model.load_state_dict(torch.load(checkpoints.best_model_path, weights_only=False)["state_dict"])
+        model.head.weight.data.mul_(0.5)
+        trainer.fit_loop.max_epochs += model.more_epochs
         trainer.fit(model)
     best = torch.load(checkpoints.best_model_path, weights_only=False)["state_dict"]
     state = [(key, each[key].tolist()) for each in (model.state_dict(), best) for key in sorted(each)]

@@ -50,7 +50,7 @@ class Reader:
 
         outer = getattr(self._loader, "batch_sampler", None)
         inner = getattr(outer, "batch_sampler", outer)
-        return inner if type(inner) is BatchSampler and not self._stream else None
+        return inner if type(inner) is BatchSampler and self._stream is None else None
 
     def _grouping_sampler(self) -> Any:
         from transformers.trainer_pt_utils import LengthGroupedSampler
@@ -88,15 +88,16 @@ class Reader:
             self._has_epoch_ended,
             samples,
             length=self._shape.length,
-            is_pass_read=bool(self._stream and samples and self._loader.end_of_dataloader),
+            is_pass_read=self._stream is not None and samples > 0 and self._loader.end_of_dataloader,
         )
 
     def to_save(self) -> dict[str, Any]:
         """Returns what this rank needs beside the position."""
+        last_batch = self._samples - self._shape.samples_a_batch
         return self._random | {
             "now": random_states.capture(),
             "group size": getattr(self._grouping_sampler(), "batch_size", None),
-            "bookmark": self._stream and self._stream.bookmark_before(self._samples - self._shape.samples_a_batch),
+            "bookmark": None if self._stream is None else self._stream.bookmark_before(last_batch),
         }
 
     def withhold_batches(self) -> None:
@@ -163,7 +164,7 @@ class Reader:
 
         done, rest = divmod(samples, self._shape.samples_a_batch)
         loader = self._loader
-        if self._stream and samples:
+        if self._stream is not None and samples:
             self._stream.begin_next_pass_at(samples, bookmark)
             done = 1
         elif rest and (sampler := self._batch_sampler()) is not None:

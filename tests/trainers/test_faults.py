@@ -1,0 +1,68 @@
+"""What both callbacks do when a save fails, a parameter turns NaN, or a checkpoint lacks one."""
+
+import os
+
+import pytest
+
+from flytekitplugins.torchelastic import WorkerError
+from flytekitplugins.torchelastic.core.blobs import Blobs
+from flytekitplugins.torchelastic.trainers import best
+
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("library", ["transformers", "lightning"])]
+
+
+@pytest.fixture
+def training(elastic, library, tmp_path):
+    pytest.importorskip(f"tests.harness.{library}_options")
+
+    def run(arguments, **config):
+        body = (
+            f"from tests.trainers import counting\nreturn counting.{library}(Path(folder, str(attempt)), {arguments})"
+        )
+        return elastic(body, "list[int]", "folder: str", **config)(folder=str(tmp_path))
+
+    return run
+
+
+def fail_uploads(mocker, step, saves):
+    """That many saves of the step are refused by the store."""
+    put, refused = Blobs.put, set()
+
+    def flaky(self, uri, *rest):
+        save = uri.rpartition("/")[0]
+        if f"step-{step}-" in uri and (save in refused or len(refused) < saves):
+            refused.add(save)
+            raise PermissionError("denied")
+        put(self, uri, *rest)
+
+    mocker.patch.object(Blobs, "put", flaky)
+    return refused
+
+
+@pytest.mark.parametrize("after", ["", "kill_at=5"])
+def test_a_best_model_whose_save_has_failed_is_saved_again(training, mocker, after):
+    refused = fail_uploads(mocker, step=2, saves=1)
+    assert training(f"scores=[2, 1, 3, 3, 3], {after}", max_restarts=1) == [2, 2] and refused
+
+
+def test_a_best_model_that_is_lost_never_lends_its_name_to_an_older_one(training, mocker, capfd):
+    fail_uploads(mocker, step=2, saves=1)
+    # As when the upload fails only after the next save, and the node goes before another.
+    mocker.patch.object(
+        best,
+        "is_of_step",
+        lambda found, step, real=best.is_of_step: os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" or real(found, step),
+    )
+    assert training("scores=[2, 1, 3, 3, 3], kill_at=5", max_restarts=1) == [1, 1]
+    assert "of step 2, was lost" in capfd.readouterr().err
+
+
+def test_nan_is_not_stored_and_costs_a_restart(training, capfd):
+    assert training("scores=[5, 4, 3, 2, 1], nan_at=3", nproc_per_node=2, max_restarts=1) == [5, 5]
+    log = capfd.readouterr().err
+    assert "FloatingPointError" in log and "other has turned NaN" in log and "good checkpoint is that of step 2" in log
+
+
+def test_a_parameter_that_the_checkpoint_lacks_is_named(training):
+    with pytest.raises(WorkerError, match=r"step 2, the model's .*count is not what it was at the save"):
+        training("scores=[5, 4, 3], kill_at=3, drops_count=True", max_restarts=1)
