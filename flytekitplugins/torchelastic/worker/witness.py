@@ -103,7 +103,7 @@ class Witness:
             self._random_digests.append(random_states.digest_of_torch())
         self._wait_if_at(Place("should_stop", self._calls.count + 1))
 
-    def _before_save(self, _state: Any, step: int, _tag: str | None, series: str | None) -> None:
+    def _before_save(self, _state: Any, step: int, _tag: str | None, series: str | None, *_: Any) -> None:
         self._saves += 1
         if self._saves == 1:
             self._note("layers", names=_layers_that_depend_on_the_split())

@@ -1,0 +1,122 @@
+"""Rehearses three unchanged programs inside `attach`. It needs trl, evaluate and jsonargparse[signatures]."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from pydoc_data.topics import topics
+
+
+TASK = """
+import os
+from flytekit import FlyteDirectory, task
+from flytekitplugins.torchelastic import Elastic, run_script
+from flytekitplugins.torchelastic.{library} import FlyteCheckpoint
+
+
+@task(task_config=Elastic(nnodes="1:2", max_restarts=3, max_preemptions=3))
+def train() -> FlyteDirectory:
+    with FlyteCheckpoint().attach():
+        run_script(*[word.replace("NODES", os.environ["GROUP_WORLD_SIZE"]) for word in {words!r}])
+    return FlyteDirectory("out")
+"""
+COMMAND_LINE_PROGRAM = """
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.cli import LightningCLI
+from sklearn.datasets import load_digits
+
+
+class Classifier(LightningModule):
+    def __init__(self, width: int = 16):
+        super().__init__()
+        self.save_hyperparameters()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(64, width), torch.nn.Tanh(), torch.nn.Linear(width, 10))
+
+    def training_step(self, batch):
+        return torch.nn.functional.cross_entropy(self.layers(batch[0]), batch[1])
+
+    def train_dataloader(self):
+        images, labels = map(torch.tensor, load_digits(return_X_y=True))
+        data = torch.utils.data.TensorDataset(images[:256].float() / 16, labels[:256])
+        return torch.utils.data.DataLoader(data, 16, shuffle=True)
+
+    def on_fit_end(self):
+        if self.global_rank == 0:
+            torch.save(self.state_dict(), "out/weights.pt")
+
+
+if __name__ == "__main__":
+    import os
+
+    os.makedirs("out", exist_ok=True)
+    LightningCLI(Classifier, save_config_kwargs={"overwrite": True})
+"""
+
+
+def write_inputs(folder: Path) -> None:
+    """Writes a tiny Mixtral, 64 texts and a LightningCLI program."""
+    import transformers
+
+    transformers.set_seed(0)
+    sizes = {"vocab_size": 384, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 2}
+    transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, **heads)).save_pretrained(folder / "model")
+    transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2").train_new_from_iterator(
+        topics.values(), 384
+    ).save_pretrained(folder / "model")
+    (folder / "data").mkdir()
+    texts = [json.dumps({"text": text[:400]}) for text in topics.values() if len(text) > 400][:64]
+    (folder / "data/train.json").write_text("\n".join(texts))
+    (folder / "program.py").write_text(COMMAND_LINE_PROGRAM)
+
+
+def programs(folder: Path, run_clm: str | None) -> dict[str, tuple[str, str]]:
+    """Returns each one's library and command line. The global batch of 8 is 4 a rank at the largest size."""
+    trainer = (
+        f"--model_name_or_path {folder}/model --output_dir out --use_cpu --ddp_backend gloo --report_to none "
+        "--per_device_train_batch_size 4 --gradient_accumulation_steps 2 --learning_rate 0.01 --save_steps 4 "
+        "--save_total_limit 1 --num_train_epochs 2"
+    )
+    found = {
+        "trl": ("transformers", f"trl.scripts.sft {trainer} --dataset_name {folder}/data --max_length 32 --bf16 false"),
+        "cli": (
+            "lightning",
+            f"{folder}/program.py fit --seed_everything 0 --optimizer Adam --trainer.num_nodes NODES "
+            "--trainer.max_epochs 4 --trainer.accumulate_grad_batches 2",
+        ),
+    }
+    if run_clm:
+        data = f"--train_file {folder}/data/train.json --block_size 32 --max_train_samples 64"
+        found["run_clm"] = ("transformers", f"{os.path.abspath(run_clm)} {trainer} {data} --do_train")
+    return found
+
+
+def rehearse(source: str) -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "train.py").write_text(source)
+        command = [sys.executable, "-c", "from flytekitplugins.torchelastic.cli import main; main()"]
+        return subprocess.run([*command, "rehearse", "train.py", "train"], cwd=folder).returncode == 0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--run-clm", help="The path of run_clm.py, from the examples in Transformers' repository")
+    parser.add_argument("--only", nargs="+", default=["trl", "cli", "run_clm"])
+    options = parser.parse_args()
+    has_failed = False
+    with tempfile.TemporaryDirectory() as inputs:
+        write_inputs(Path(inputs))
+        os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": f"{inputs}/cache"}
+        for name, (library, command) in programs(Path(inputs), options.run_clm).items():
+            if name in options.only:
+                print(f"{name}:", flush=True)
+                has_failed |= not rehearse(TASK.format(library=library, words=command.split()))
+    raise SystemExit(has_failed)
+
+
+if __name__ == "__main__":
+    main()
