@@ -89,6 +89,7 @@ bench: $(VENV)/.test
 	$(BIN)/python -m benchmarks.transfers
 	MUTATIONS=1000 $(BIN)/pytest --timeout 900 tests/test_damage.py -k format
 	$(BIN)/python -m benchmarks.trainers
+	$(BIN)/python -m benchmarks.trainer_resumes
 	$(BIN)/python -m benchmarks.rehearsals
 	$(BIN)/python -m benchmarks.recovery
 	$(BIN)/python -m benchmarks.spot

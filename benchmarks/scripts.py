@@ -9,7 +9,6 @@ import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
-
 TASK = """
 import os
 from flytekit import FlyteDirectory, task
@@ -79,7 +78,7 @@ def programs(folder: Path, run_clm: str | None) -> dict[str, tuple[str, str]]:
     trainer = (
         f"--model_name_or_path {folder}/model --output_dir out --use_cpu --ddp_backend gloo --report_to none "
         "--per_device_train_batch_size 4 --gradient_accumulation_steps 2 --learning_rate 0.01 --save_steps 4 "
-        "--save_total_limit 1 --num_train_epochs 2"
+        "--logging_steps 3 --save_total_limit 1 --num_train_epochs 2"
     )
     found = {
         "trl": ("transformers", f"trl.scripts.sft {trainer} --dataset_name {folder}/data --max_length 32 --bf16 false"),

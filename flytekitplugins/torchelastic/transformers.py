@@ -54,8 +54,8 @@ class FlyteCheckpoint(TrainerCallback):
     def _run(self) -> Run:
         if id(self) not in _interception.runs:
             raise RuntimeError(
-                "FlyteCheckpoint was added to a Trainer that could never resume, as restore() has not been called. "
-                "For example: trainer.train(resume_from_checkpoint=checkpoints.restore())"
+                "FlyteCheckpoint could never resume this Trainer: restore() has not been called, or its loop is not "
+                "the one of Transformers. For example: trainer.train(resume_from_checkpoint=checkpoints.restore())"
             )
         return _interception.runs[id(self)]
 

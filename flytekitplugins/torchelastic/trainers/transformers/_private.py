@@ -47,6 +47,11 @@ def restore_patience(trainer: Any, state: Mapping[str, Any]) -> None:
             setattr(callback, _PATIENCE, saved["attributes"][_PATIENCE])
 
 
+def counters_of(trainer: Any) -> dict[str, int]:
+    """Returns the count of tokens that TRL's trainers log, which no checkpoint of theirs holds."""
+    return {name: value for name, value in vars(trainer).items() if name == "_total_train_tokens"}
+
+
 def take_over_random_states(trainer: Any, stack: ExitStack) -> Callable[[str], None]:
     """Returns the function that loads a checkpoint's. The Trainer would do so at another moment in each version."""
     load = trainer._load_rng_state

@@ -19,6 +19,8 @@ from .reading import Reader
 from .record import SavedRun
 from .saves import Saves
 
+_NO_MEANS = ("learning_rate", "grad_norm")
+
 
 class Run:
     """The callback passes its hooks on to it. `path` is the checkpoint folder that the Trainer loads, or None."""
@@ -48,7 +50,7 @@ class Run:
         self._has_ended = False
         """Whether the training had ended at the checkpoint."""
         self._is_loss_partial = False
-        """Whether the next logged loss lacks some steps from before the resume."""
+        """Whether the next logged loss, and any other mean beside it, lacks some steps from before the resume."""
         self._place = Place()
         self._wanted_batch = self._keep_global_batch()
         stack.enter_context(wrapped(trainer, "set_initial_training_values", self._plan))
@@ -147,6 +149,7 @@ class Run:
         if not saved.is_own:
             return
         _private.restore_patience(self._trainer, saved.state)
+        vars(self._trainer).update(saved.of_rank_0.get("counters", {}))
         self._is_loss_partial = _private.is_between_logs(saved.state)
         if args.dataloader_num_workers:
             ranks.say("Loader workers begin their random numbers anew, so anything that they draw will differ.")
@@ -167,7 +170,7 @@ class Run:
             return
         if self._is_loss_partial and "loss" in logs:
             self._is_loss_partial = False
-            logs = {name: value for name, value in logs.items() if name != "loss"}
+            logs = {name: value for name, value in logs.items() if name in _NO_MEANS}
         report_logs(state, logs)
 
     def _load_best(self, original: Callable[[], None]) -> None:

@@ -70,7 +70,8 @@ class Saves:
         model = loading.model_of(self._trainer)
         position = self._reader.position(control)
         position = dataclasses.replace(position, wanted_batch=self._wanted_batch, best_step=self.best.step)
-        record.write(folder, self._args, position, self._reader.to_save() | {"weights": weights.fingerprints(model)})
+        more = {"weights": weights.fingerprints(model), "counters": _private.counters_of(self._trainer)}
+        record.write(folder, self._args, position, self._reader.to_save() | more)
         loading.save_beside_adapter(self._trainer, folder)
         ranks.barrier()
         self._remove_stale_files(folder)
