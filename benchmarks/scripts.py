@@ -43,16 +43,9 @@ class Classifier(LightningModule):
         data = torch.utils.data.TensorDataset(images[:256].float() / 16, labels[:256])
         return torch.utils.data.DataLoader(data, 16, shuffle=True)
 
-    def on_fit_end(self):
-        if self.global_rank == 0:
-            torch.save(self.state_dict(), "out/weights.pt")
-
 
 if __name__ == "__main__":
-    import os
-
-    os.makedirs("out", exist_ok=True)
-    LightningCLI(Classifier, save_config_kwargs={"overwrite": True})
+    LightningCLI(Classifier)
 """
 
 
@@ -85,7 +78,8 @@ def programs(folder: Path, run_clm: str | None) -> dict[str, tuple[str, str]]:
         "cli": (
             "lightning",
             f"{folder}/program.py fit --seed_everything 0 --optimizer Adam --trainer.num_nodes NODES "
-            "--trainer.max_epochs 4 --trainer.accumulate_grad_batches 2",
+            "--trainer.logger false --trainer.default_root_dir out --trainer.max_epochs 4 "
+            "--trainer.accumulate_grad_batches 2",
         ),
     }
     if run_clm:

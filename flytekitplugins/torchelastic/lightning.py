@@ -13,7 +13,7 @@ from typing import Any
 from .checkpoint.loading import Checkpoint
 from .trainers import trainings
 from .trainers.lightning import _private
-from .trainers.lightning.fit import Fit, allow_loading
+from .trainers.lightning.fit import Fit, allow_loading, allow_saved_config
 from .trainers.lightning.record import RESUME_FILE
 from .trainers.wrapping import changed
 from .worker import saving
@@ -90,10 +90,15 @@ class FlyteCheckpoint(ModelCheckpoint):
         def fit(original: Callable[..., None], trainer: Any, *arguments: Any, **named: Any) -> None:
             nonlocal last_trainer
             own = next((each for each in trainer.callbacks if isinstance(each, FlyteCheckpoint)), None)
+            if own is None and self._fit:
+                # It fits within a step or hook of another, as a probe does, and so is made again after a resume.
+                original(*arguments, **named)
+                return
             if own is None and trainer is not last_trainer:
                 self.__dict__.update(copy.deepcopy(fresh))
             last_trainer = trainer
             callback = own or self
+            allow_saved_config(trainer)
             if own is None:
                 trainer.callbacks.append(self)
             try:

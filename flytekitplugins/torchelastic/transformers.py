@@ -51,33 +51,39 @@ class FlyteCheckpoint(TrainerCallback):
             yield self
 
     @property
-    def _run(self) -> Run:
-        if id(self) not in _interception.runs:
-            raise RuntimeError(
-                "FlyteCheckpoint could never resume this Trainer: restore() has not been called, or its loop is not "
-                "the one of Transformers. For example: trainer.train(resume_from_checkpoint=checkpoints.restore())"
-            )
-        return _interception.runs[id(self)]
+    def _run(self) -> Run | None:
+        return _interception.runs.get(id(self))
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         _interception.begin()
 
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if saving.current and not self._run:
+            raise RuntimeError(
+                "FlyteCheckpoint has been added to a Trainer that could never resume, as restore() has not been "
+                "called. For example: trainer.train(resume_from_checkpoint=checkpoints.restore())"
+            )
+
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._run.reader.begin_epoch()
+        if self._run:
+            self._run.reader.begin_epoch()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         report(state.global_step)
-        self._run.saves.end_step(state, control)
+        if self._run:
+            self._run.saves.end_step(state, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._run.end_epoch(control)
+        if self._run:
+            self._run.end_epoch(control)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._run.saves.store(state, control)
+        if self._run:
+            self._run.saves.store(state, control)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
-        if run := _interception.runs.get(id(self)):
-            run.log(state, logs)
+        if self._run:
+            self._run.log(state, logs)
         else:
             report_logs(state, logs)
 

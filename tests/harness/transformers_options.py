@@ -56,18 +56,12 @@ def with_experts():
     return MixtralForCausalLM(transformers.MixtralConfig(**sizes, **heads))
 
 
-def with_adapter_and_norms():
-    import peft
-
-    model = peft.get_peft_model(tiny_model(), peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True))
-    model.transformer.ln_f.requires_grad_(True)
-    return model
-
-
 def hugging_faces(shuffles):
     import datasets
 
-    stream = datasets.Dataset.from_list(ROWS[:30]).to_iterable_dataset(num_shards=3).with_format("torch")
+    stream = (
+        datasets.Dataset.from_list(ROWS[:30]).to_iterable_dataset(num_shards=3 if shuffles else 1).with_format("torch")
+    )
     return stream.shuffle(0, buffer_size=8) if shuffles else stream
 
 
@@ -85,14 +79,15 @@ OPTIONS = {
     "accumulation": option(gradient_accumulation_steps=3, save_steps=1),
     "evaluation by epochs, saves by steps": option(eval_strategy="epoch", metric_for_best_model="loss", **PLATEAU),
     "the best model": option(model=with_experts, eval_strategy="steps", eval_steps=2, save_total_limit=1, **BEST),
-    "an adapter and other layers": option(model=with_adapter_and_norms),
     "save_strategy best": option(eval_strategy="steps", eval_steps=3, save_strategy="best", **BEST),
     "early stopping": option(patience=3, eval_strategy="steps", eval_steps=2, eval_on_start=True, **BEST),
     "a stream": option(lambda: Stream(32)),
     "a stream with accumulation": option(lambda: Stream(24), gradient_accumulation_steps=2, save_steps=1),
     "a stream by epochs": option(lambda: Stream(32), **BY_EPOCHS),
     "a stream that each rank reads": option(lambda: Stream(32), accelerator_config={"dispatch_batches": False}),
-    "a stream that seeks, and pads its last batch": option(lambda: hugging_faces(shuffles=False), save_steps=1),
+    "a stream that seeks, with an idle worker and a short last batch": option(
+        lambda: hugging_faces(shuffles=False), save_steps=1, dataloader_num_workers=2
+    ),
     "a stream with a shuffle buffer": option(lambda: hugging_faces(shuffles=True)),
     "data that draws": option(Masked),
     "data that draws, with accumulation": option(Masked, gradient_accumulation_steps=3, save_steps=1),

@@ -88,6 +88,7 @@ KEPT = {
     "a stateful loader": program(stateful, accumulate_grad_batches=2),
     "a sampler with a generator": program(with_generator, accumulate_grad_batches=2),
     "limit_train_batches": program(accumulate_grad_batches=2, limit_train_batches=6),
+    "drop_last": program(lambda: DataLoader(DATA[:26], 2, drop_last=True), accumulate_grad_batches=2),
     "an ElasticLoader": program(in_parts, max_steps=9),
 }
 CHANGED = {

@@ -51,6 +51,29 @@ def test_the_jobs_own_checkpoint_wins_over_a_fallback_and_that_over_the_scripts(
     assert (tmp_path / "starts").read_text().splitlines() == ["0 2 False", "0 4 True", "0 6 True"]
 
 
+def test_a_fit_inside_another_is_left_alone_and_a_skipped_one_is_no_success(elastic, tmp_path):
+    pytest.importorskip("tests.harness.lightning_options")
+    body = """
+        import lightning
+        from flytekitplugins.torchelastic import get_checkpoint
+        from tests.harness.lightning_options import FlyteCheckpoint, Net
+
+        def fit(*callbacks):
+            quiet = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+            (trainer := lightning.Trainer(max_steps=2, callbacks=list(callbacks), **quiet)).fit(Net())
+            assert trainer.global_step == 2
+
+        with FlyteCheckpoint().attach():
+            if not attempt:
+                fit(lightning.pytorch.callbacks.LambdaCallback(on_train_batch_end=lambda *_: fit()))
+            fit()
+        get_checkpoint()
+        assert attempt
+        """
+    with pytest.raises(WorkerError, match=r"this round has trained 1 time\(s\), and an earlier one more often"):
+        elastic(body, "None", max_restarts=1)()
+
+
 def test_a_script_with_lightnings_other_package_is_refused_at_its_first_step(elastic, tmp_path):
     pytest.importorskip("tests.harness.lightning_options")
     pytest.importorskip("pytorch_lightning.demos.boring_classes")

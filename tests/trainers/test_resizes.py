@@ -40,10 +40,10 @@ def test_no_sample_is_skipped_or_repeated(elastic, tmp_path, library):
         epochs = resizing.seen(tmp_path, name)
         assert [list(map(len, steps[:5])) for steps in epochs] == [[6] * 5, [4] * 5, [4] * 5], name
         for steps in epochs:
-            # The frameworks fill an epoch's last batch up with samples that they have had.
-            before_last = [number for numbers in steps[:-1] for number in numbers]
-            assert len(set(before_last)) == len(before_last), name
-            assert {*before_last, *steps[-1]} == set(range(resizing.SAMPLES)), name
+            # In this one way of reading, Accelerate fills a pass's last batch up with samples that it has had.
+            counted = steps[:-1] if "each rank reads" in name else steps
+            samples = [number for numbers in counted for number in numbers]
+            assert len(set(samples)) == len(samples) and {*samples, *steps[-1]} == set(range(resizing.SAMPLES)), name
         assert results[name][0] == 25 and results[name][2] == {"lightning": 25, "transformers": 0}[library], name
     for reason in programs.REFUSED:
         assert reason in results[reason] and "Elastic(nnodes=2)" in results[reason]

@@ -20,6 +20,13 @@ class Stream(torch.utils.data.IterableDataset):
         return iter(ROWS)
 
 
+class Short(list):
+    """Its sampler gives more samples than its length says, as one that oversamples does."""
+
+    def __len__(self):
+        return 9
+
+
 def hugging_faces():
     return datasets.Dataset.from_list(ROWS).to_iterable_dataset(num_shards=6)
 
@@ -33,11 +40,15 @@ def train(trial, data=lambda: ROWS, **arguments):
         def on_epoch_begin(self, args, state, control, **_):
             epochs[0] = checkpoints._run.reader._passes
 
+    class Trainer(transformers.Trainer):
+        def _get_train_sampler(self, data):
+            return range(SAMPLES) if isinstance(data, Short) else super()._get_train_sampler(data)
+
     transformers.set_seed(0)
     epochs, model, checkpoints = [0], Model(4, 1), FlyteCheckpoint(series=trial.series)
     fixed = {"per_device_train_batch_size": 2, "learning_rate": 0.05, "save_steps": 1, "num_train_epochs": 3}
     quiet = {"use_cpu": True, "ddp_backend": "gloo", "disable_tqdm": True, "report_to": "none"}
-    trainer = transformers.Trainer(
+    trainer = Trainer(
         model,
         transformers.TrainingArguments(str(trial.folder / os.environ["RANK"]), **fixed | quiet | arguments),
         lambda rows: {"numbers": torch.tensor([row["numbers"] for row in rows])},
@@ -62,7 +73,7 @@ KEPT = {
 }
 CHANGED = {
     "other epochs": program(),
-    "other steps": program(max_steps=25, ignore_data_skip=True),
+    "other steps": program(data=lambda: Short(ROWS), max_steps=25, ignore_data_skip=True),
     "another stream": program(data=hugging_faces, max_steps=25),
     "another stream that each rank reads": program(data=Stream, max_steps=25, **EACH_RANK_READS),
 }

@@ -296,6 +296,19 @@ def transient_buffer_names(module: Any) -> list[str]:
     return sorted(module._non_persistent_buffers_set)
 
 
+def version_of(tensor: Any) -> int:
+    """Returns how often it has been changed in place, as far as torch has counted that."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def count_hooks(model: Any) -> int:
+    """Counts those of the model's modules and parameters."""
+    tables = [parameter._backward_hooks for parameter in model.parameters()]
+    for module in model.modules():
+        tables += [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]
+    return sum(len(table) for table in tables if table)
+
+
 def on_autocast(note: Callable[[str], object]) -> None:
     """`note` gets the name of the dtype each time that an autocast is made."""
     import torch

@@ -141,11 +141,24 @@ class Trainings:
         self._next = None
         self.is_running = True
 
+    def leave(self) -> None:
+        """The call is over, though perhaps by an exception."""
+        self.is_running = False
+
     def end(self, step: int) -> None:
         self._next = None
-        self.is_running = False
         if saving.current:
             self._ends.append(step)
+            saving.current.last_checks[self] = self._check_that_none_was_left_out
+
+    def _check_that_none_was_left_out(self) -> None:
+        """If one was, the calls after it have had each other's checkpoints."""
+        if own_newest(None, None, self._series_aside(len(self._ends))):
+            raise RuntimeError(
+                f"FlyteCheckpoint: this round has trained {len(self._ends)} time(s), and an earlier one more often. A "
+                "training is known by its place in the order, so the program must not skip one that is done. Or give "
+                "each its own series. For example: FlyteCheckpoint(series='stage-2')"
+            )
 
     def _find(self, fallback: Checkpoint | str | None) -> Training:
         number = len(self._ends) + 1

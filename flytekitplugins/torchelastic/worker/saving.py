@@ -88,6 +88,8 @@ class Saver:
         """For each series, as of the round's first save."""
         self.owed_save: Callable[[], None] | None = None
         """The last save of a `Steps` that has been told to finish, in case its loop is left and never ends the step."""
+        self.last_checks: dict[object, Callable[[], None]] = {}
+        """Each is called when the function has returned, and raises if that is no success. The key is its owner."""
         self._writer = Writer(self.storage, assignment.local_rank, assignment.local_ranks)
         self._pid = os.getpid()
         self._lock = threading.RLock()
@@ -301,6 +303,8 @@ class Saver:
         # After a stop the round is void, and the agent stores the save without this process.
         if self._calls.has_stopped:
             return
+        for check in self.last_checks.values():
+            check()
         self._await_at_end([each for each in self._saves if not each.done()])
         fatal.raise_if_any()
         for save in self._last_of_series.values():

@@ -69,6 +69,10 @@ def wrapping_fits(kind: type, wrapper: Callable[..., Any]) -> contextlib.Abstrac
     return wrapped_for_class(kind, "_fit_impl", wrapper)
 
 
+def wrapping_sanity_check(trainer: Any, wrapper: Callable[..., None]) -> contextlib.AbstractContextManager[None]:
+    return wrapped(trainer, "_run_sanity_check", wrapper)
+
+
 def wrapping_loader_preparation(trainer: Any, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
     """The wrapper gets each loader before Lightning gives it a distributed sampler, and counts its batches."""
     return wrapped(trainer._data_connector, "_prepare_dataloader", wrapper)

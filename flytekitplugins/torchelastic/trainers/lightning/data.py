@@ -144,6 +144,7 @@ class Data:
             kept = batches.accumulation_for(self._wanted_batch, self._samples_a_batch)
             if kept and kept != self.accumulation and _batch_size(loader) and self._may_accumulate():
                 self._accumulate(kept)
+                self._drop_as_before(loader)
                 return
         batches.say_changed(before, self._samples_a_batch * self.accumulation)
 
@@ -162,6 +163,16 @@ class Data:
                 setattr(self._trainer, setting, math.ceil(count * accumulation / self.accumulation))
         self.accumulation = self._trainer.accumulate_grad_batches = accumulation
         batches.say_kept(self._wanted_batch, "accumulate_grad_batches", accumulation)
+
+    def _drop_as_before(self, loader: Any) -> None:
+        """With `drop_last`, fewer ranks drop fewer samples. Those would make a step that no scheduler expects."""
+        trainer = self._trainer
+        saved = self.saved.of_rank_0
+        is_whole = type(trainer.limit_train_batches) is float and not trainer.reload_dataloaders_every_n_epochs
+        if is_whole and not is_stream(loader) and math.isfinite(length := saved.get("epoch length", math.inf)):
+            before = math.ceil(length * saved["samples a batch"] / self._samples_a_batch)
+            if trainer.limit_train_batches == 1 and before < len(loader) < before + self.accumulation:
+                trainer.limit_train_batches = before
 
     def _leave_out_first_samples(self, loader: Any) -> None:
         """Those that are done may not make whole batches at this size. The first iterator is made right after this."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import os
 import signal
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +16,7 @@ from .. import ranks
 from ..trainings import Start, Training, Trainings
 from ..wrapping import changed, wrapped
 from . import _private
+from .attributes import Assignments
 from .data import Data
 from .record import RESUME_FILE, Recorder, SavedRecords
 from .resume import Resume, moved_to_folder_of
@@ -44,6 +46,14 @@ def allow_loading(trainer: Any, start: Start | None, stack: contextlib.ExitStack
     stack.enter_context(wrapped(trainer.strategy, "broadcast", broadcast))
 
 
+def allow_saved_config(trainer: Any) -> None:
+    """LightningCLI refuses to start where its config file exists, as it does on a node that an earlier round ran on."""
+    if int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")):
+        for callback in trainer.callbacks:
+            if any(kind.__name__ == "SaveConfigCallback" for kind in type(callback).__mro__):
+                callback.overwrite = True
+
+
 class Fit:
     """It lasts from the callback's `setup` to its `teardown`, and the callback passes its hooks on to it."""
 
@@ -65,6 +75,8 @@ class Fit:
         self._resume: Resume | None = None
         self.saves: Saves | None = None
         self._users_handler: Any = None
+        self._since_load: Assignments | None = None
+        stack.callback(trainings.leave)
         start = self._training.start
         if start and (start.is_own or is_attached):
             # Some strategies make the loaders before they load.
@@ -75,6 +87,7 @@ class Fit:
     def _load(self, original: Callable[..., None], path: Any, *rest: Any, **named: Any) -> None:
         """The job's own checkpoint wins over the one that `fit` has been given."""
         start = self._training.start
+        self._since_load = self._since_load or Assignments(self._trainer)
         if start and not self._resume and (start.is_own or self._is_attached or is_file_of(start, path)):
             self._data.saved = SavedRecords.read(start, self._trainer)
             original(str(start.folder / RESUME_FILE))
@@ -103,7 +116,10 @@ class Fit:
 
     def on_fit_start(self) -> None:
         self._users_handler = signal.getsignal(signal.SIGTERM)
-        recorder = Recorder(self._trainer, self._stack)
+        if not (saving.current or self._training.start):
+            return
+        recorder = Recorder(self._trainer, self._since_load or Assignments(self._trainer), self._stack)
+        self._since_load = None
 
         def run(original: Callable[[], None]) -> None:
             # A tuner's callback runs the loop by itself, with no other callbacks.

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from . import _private, model_state
-from .attributes import users_callbacks
+from .owners import users_callbacks
 
 _LIGHTNINGS_KEYS = ("state_dict", "optimizer_states", "lr_schedulers", "loops", "callbacks", "hyper_parameters")
 _BASES = ("Callback", "ModelHooks", "CheckpointHooks")

@@ -12,7 +12,8 @@ from typing import Any
 from .. import weights
 from ..trainings import Start, read_record
 from . import _private, model_state
-from .attributes import Attributes, first_owners
+from .attributes import Assignments, Attributes
+from .owners import Key, first_owners
 
 RESUME_FILE = "resume.ckpt"
 
@@ -64,7 +65,7 @@ def is_replicated(trainer: Any) -> bool:
 class Recorder:
     """Follows the model through one `fit()`, and writes what Lightning's checkpoint lacks."""
 
-    def __init__(self, trainer: Any, stack: contextlib.ExitStack) -> None:
+    def __init__(self, trainer: Any, since_load: Assignments, stack: contextlib.ExitStack) -> None:
         self._trainer = trainer
         self._model = trainer.lightning_module
         self._frozen = {name for name, parameter in self._model.named_parameters() if not parameter.requires_grad}
@@ -76,11 +77,22 @@ class Recorder:
         if has_hooks and not self._model.automatic_optimization:
             self.gradients = model_state.Gradients(self._model, trainer.optimizers)
             stack.callback(self.gradients.close)
+        self._since_load: Assignments | None = since_load
+        self._set_by_sanity_check: set[Key] = set()
+        stack.enter_context(_private.wrapping_sanity_check(trainer, self._check_sanity))
         _private.FitLoop(trainer).wrap(stack, begin_fit=self._begin_fit)
+
+    def _check_sanity(self, original: Any) -> None:
+        assignments = Assignments(self._trainer)
+        original()
+        self._set_by_sanity_check = assignments.since()
 
     def _begin_fit(self, original: Any) -> None:
         original()
-        self.attributes = Attributes(self._trainer)
+        # A tuner's callback runs the loop too, with callbacks of its own.
+        if self._since_load and self._trainer.checkpoint_callbacks:
+            self.attributes = Attributes(self._trainer, self._set_by_sanity_check, self._since_load.since())
+            self._since_load = None
 
     def write(self, folder: Path, more: dict[str, Any], in_checkpoint: Collection[int]) -> None:
         """All ranks call it. `in_checkpoint` has the storages that hooks have put into Lightning's file."""

@@ -15,8 +15,8 @@ from ...worker.loader import ElasticLoader
 from .. import random_states, ranks
 from ..weights import SavedWeights
 from . import _private, hooks, model_state
-from .attributes import first_owners
 from .data import Data, is_stream
+from .owners import first_owners
 from .record import RESUME_FILE, Recorder, is_replicated, score_keepers
 
 
@@ -179,7 +179,7 @@ class Resume:
         if saved and (left := self._recorder.attributes.put_back(saved, self._own.get("attributes"))):
             ranks.say(
                 f"{text.listing(left)} could not be put back, and begin anew. At another world size, that is so for "
-                "whatever differed between the ranks."
+                "whatever differed between the ranks. Keep what training needs through a state_dict."
             )
 
     def _restore_random_states(self, moment: str) -> None:

@@ -47,6 +47,12 @@ def restore_patience(trainer: Any, state: Mapping[str, Any]) -> None:
             setattr(callback, _PATIENCE, saved["attributes"][_PATIENCE])
 
 
+def newly_initialized(model: Any) -> set[str]:
+    """Returns the names of the parameters that `from_pretrained` has not loaded, as far as this version marks that."""
+    is_loaded = {name: getattr(each, "_is_hf_initialized", False) for name, each in model.named_parameters()}
+    return {name for name in is_loaded if not is_loaded[name]} if any(is_loaded.values()) else set()
+
+
 def counters_of(trainer: Any) -> dict[str, int]:
     """Returns the count of tokens that TRL's trainers log, which no checkpoint of theirs holds."""
     return {name: value for name, value in vars(trainer).items() if name == "_total_train_tokens"}
@@ -79,6 +85,13 @@ def place_by_other_step(trainer: Any, step: Callable[[], int], stack: ExitStack)
 def wrapping_loops(kind: type, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
     """The wrapper gets each Trainer once its weights are loaded, with `resume_from_checkpoint=` as a path or None."""
     return wrapped_for_class(kind, "_inner_training_loop", wrapper)
+
+
+def wrapping_loop_of(trainer: Any, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """It also gets a loop that the Trainer's subclass has put in the place of the usual one."""
+    return wrapped(
+        trainer, "_inner_training_loop", lambda original, *rest, **named: wrapper(original, trainer, *rest, **named)
+    )
 
 
 def samples_a_batch(trainer: Any) -> int:

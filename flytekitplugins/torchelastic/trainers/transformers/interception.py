@@ -63,7 +63,8 @@ class Interception:
         """The job's own checkpoint wins over the one that `train` has been given."""
         attached, fallback = self._attached[-1] if self._attached else (None, None)
         own = self._callback_of(trainer)
-        if not (callback := own or attached):
+        # One that trains within a step or hook of another is made again after a resume.
+        if not (callback := own or (None if self.runs else attached)):
             return original(resume_from_checkpoint, *rest, **named)
         series = trainings.of_series(callback._series)
         with series.attached(fallback):
@@ -76,19 +77,21 @@ class Interception:
         if not own:
             trainer.add_callback(callback)
         try:
-            return original(resume_from_checkpoint, *rest, **named)
+            with _private.wrapping_loop_of(trainer, self._loop):
+                return original(resume_from_checkpoint, *rest, **named)
         finally:
             if not own:
                 trainer.remove_callback(callback)
 
     def _loop(self, original: Callable[..., Any], trainer: Any, *arguments: Any, **named: Any) -> Any:
-        if not (callback := self._callback_of(trainer)):
+        if not (callback := self._callback_of(trainer)) or id(callback) in self.runs:
             return original(*arguments, **named)
         series = trainings.of_series(callback._series)
         with contextlib.ExitStack() as stack:
             path = named.get("resume_from_checkpoint")
             self.runs[id(callback)] = Run(trainer, callback, series, path, bool(self._attached), stack)
             stack.callback(self.runs.pop, id(callback))
+            stack.callback(series.leave)
             output = original(*arguments, **named)
         series.end(trainer.state.global_step)
         return output

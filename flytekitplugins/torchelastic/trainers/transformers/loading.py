@@ -9,7 +9,9 @@ from typing import Any
 from ...checkpoint.tensors import has_memory, is_dtensor
 from ...core import _torch, text
 from ...core.log import log
-from ..weights import SavedWeights
+from .. import weights
+from ..weights import Fingerprints, SavedWeights
+from . import _private
 from .record import SavedRun
 
 _BESIDE_ADAPTER = "flyte_beside_adapter.safetensors"
@@ -26,19 +28,31 @@ def _is_replicated(trainer: Any) -> bool:
     return not is_sharded and not any(map(is_dtensor, trainer.model.parameters()))
 
 
+def fingerprints(trainer: Any) -> Fingerprints:
+    """PEFT keeps the original of a layer that it trains a copy of, such as a new head, and does not use it."""
+    found = weights.fingerprints(model_of(trainer))
+    return {name: fingerprint for name, fingerprint in found.items() if ".original_module." not in name}
+
+
 def save_beside_adapter(trainer: Any, folder: Path) -> None:
-    """Of a PEFT model the Trainer saves only the adapters, though other layers may learn too."""
+    """Of a PEFT model the Trainer saves only the adapters, though other layers may learn too, or be new and random."""
     from safetensors.torch import save_file
 
     model = model_of(trainer)
-    adapters = set(getattr(model, "peft_config", ()))
-    if not (adapters and trainer.args.should_save and _is_replicated(trainer)):
+    if not (hasattr(model, "peft_config") and trainer.args.should_save and _is_replicated(trainer)):
         return
-    changing = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
-    changing += [(name, buffer) for name, buffer in model.named_buffers() if name.endswith(_RUNNING_STATISTICS)]
-    others = {name: tensor for name, tensor in changing if has_memory(tensor) and not adapters & set(name.split("."))}
+    held = _files_by_name(list(folder.rglob("adapter_model.safetensors")))
+    left_out = {*model.peft_config, "modules_to_save"}
+    new = _private.newly_initialized(model)
+    needed = {name: each for name, each in model.named_parameters() if each.requires_grad or name in new}
+    needed |= {name: buffer for name, buffer in model.named_buffers() if name.endswith(_RUNNING_STATISTICS)}
+    others = {
+        name: tensor.detach().contiguous()
+        for name, tensor in needed.items()
+        if has_memory(tensor) and ".".join(part for part in name.split(".") if part not in left_out) not in held
+    }
     if others:
-        save_file({name: tensor.detach().contiguous() for name, tensor in others.items()}, folder / _BESIDE_ADAPTER)
+        save_file(others, folder / _BESIDE_ADAPTER)
 
 
 def _files_by_name(files: list[Path]) -> dict[str, Path]:
@@ -91,5 +105,5 @@ def ensure_weights(trainer: Any, saved: SavedRun) -> None:
     doubtful = [*_not_in_files(model, whole), *(name for name in beside if name in own_names)]
     sources = [lambda names: _read(whole | beside, names), lambda names: _read_converted(model, saved.folder, names)]
     found = saved.of_rank_0.get("weights", {}), saved.of_this_rank.get("weights", {})
-    weights = SavedWeights(*found, _is_replicated(trainer), saved.is_own)
-    weights.ensure(model, sources, f"the checkpoint of step {saved.step}", doubtful)
+    check = SavedWeights(*found, _is_replicated(trainer), saved.is_own)
+    check.ensure(model, sources, f"the checkpoint of step {saved.step}", doubtful)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +16,44 @@ from .placing import Place, Shape
 from .record import Position, SavedRun
 
 _END = object()
+
+
+def _batch_sampler(loader: Any) -> Any:
+    """Returns the one that makes batches of a single order of the samples, which Accelerate then deals out."""
+    from torch.utils.data import BatchSampler
+
+    outer = getattr(loader, "batch_sampler", None)
+    inner = getattr(outer, "batch_sampler", outer)
+    is_accelerates = hasattr(loader, "base_dataloader") and not streams.is_stream(loader)
+    return inner if type(inner) is BatchSampler and is_accelerates else None
+
+
+def extent_of(loader: Any) -> tuple[int | None, bool]:
+    """For a loader with a length, returns an epoch's samples if they are known, and whether it drops its last batch."""
+    if (batch_sampler := _batch_sampler(loader)) is not None:
+        return len(batch_sampler.sampler), batch_sampler.drop_last
+    if hasattr(loader, "base_dataloader") and streams.is_stream(loader):
+        return len(loader.dataset.dataset if streams.is_shard(loader.dataset) else loader.dataset), loader.drop_last
+    return None, False
+
+
+class _EvenEnd:
+    """Splits an epoch's last samples evenly among the ranks, where Accelerate would fill each batch with old ones."""
+
+    def __init__(self, batch_sampler: Any, ranks: int) -> None:
+        self.sampler = batch_sampler.sampler
+        self._batch_sampler = batch_sampler
+        self._ranks = ranks
+
+    def __len__(self) -> int:
+        return len(self._batch_sampler)
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        samples = iter(self.sampler)
+        while together := list(itertools.islice(samples, self._batch_sampler.batch_size * self._ranks)):
+            size = math.ceil(len(together) / self._ranks)
+            filled = itertools.cycle(together)
+            yield from (list(itertools.islice(filled, size)) for _ in range(self._ranks))
 
 
 class Reader:
@@ -38,31 +77,22 @@ class Reader:
         self._first_epoch = stack.enter_context(contextlib.ExitStack())
         self._stream = streams.make_seekable(loader, shape.samples_a_batch, stack)
         stack.enter_context(wrapped(trainer, "get_batch_samples", self._next_batches))
-        self._keep_groups()
+        self._group_size = self._keep_groups()
         if saved:
             self._load_own_states = _private.take_over_random_states(trainer, stack)
             self._reseeded = () if saved.of_this_rank else random_states.reseed_ranks_own(saved.step)
             self._restore_random_states(saved)
 
-    def _batch_sampler(self) -> Any:
-        """Returns the one that makes batches of a single order of the samples, which Accelerate then deals out."""
-        from torch.utils.data import BatchSampler
-
-        outer = getattr(self._loader, "batch_sampler", None)
-        inner = getattr(outer, "batch_sampler", outer)
-        return inner if type(inner) is BatchSampler and self._stream is None else None
-
-    def _grouping_sampler(self) -> Any:
+    def _keep_groups(self) -> int | None:
+        """Grouping by length goes by a rank's samples in a step, and would give another order at another size."""
         from transformers.trainer_pt_utils import LengthGroupedSampler
 
-        sampler = getattr(self._batch_sampler(), "sampler", None)
-        sampler = sampler.sampler if isinstance(sampler, LaterSamples) else sampler
-        return sampler if isinstance(sampler, LengthGroupedSampler) else None
-
-    def _keep_groups(self) -> None:
-        """Grouping by length goes by a rank's samples in a step, and would give another order at another size."""
-        if self._saved and (sampler := self._grouping_sampler()) is not None:
-            sampler.batch_size = self._saved.of_rank_0.get("group size") or sampler.batch_size
+        sampler: Any = getattr(_batch_sampler(self._loader), "sampler", None)
+        if not isinstance(sampler, LengthGroupedSampler):
+            return None
+        if self._saved and (size := self._saved.of_rank_0.get("group size")):
+            sampler.batch_size = size
+        return sampler.batch_size
 
     def _restore_random_states(self, saved: SavedRun) -> None:
         if saved.of_this_rank or "now" not in saved.of_rank_0:
@@ -96,7 +126,7 @@ class Reader:
         last_batch = self._samples - self._shape.samples_a_batch
         return self._random | {
             "now": random_states.capture(),
-            "group size": getattr(self._grouping_sampler(), "batch_size", None),
+            "group size": self._group_size,
             "bookmark": None if self._stream is None else self._stream.bookmark_before(last_batch),
         }
 
@@ -158,6 +188,16 @@ class Reader:
         self._restore_random_states(saved)
         return batches if again or first is _END else itertools.chain([first], batches)
 
+    def _leave_out(self, samples: int, batch_sampler: Any) -> None:
+        """Makes this epoch's batches of the later samples alone."""
+        later = LaterSamples(batch_sampler.sampler, samples)
+        self._first_epoch.enter_context(changed(batch_sampler, "sampler", later))
+        dealer = self._loader.batch_sampler
+        if dealer is not batch_sampler and not (dealer.split_batches or dealer.drop_last):
+            even = _EvenEnd(batch_sampler, dealer.num_processes)
+            self._first_epoch.enter_context(changed(dealer, "batch_sampler", even))
+            self._first_epoch.enter_context(changed(dealer, "batch_size", None))
+
     def _batches_after(self, samples: int, bookmark: Any) -> Iterator[Any]:
         """If it can, it fetches a batch that is done before it returns, and with that the pass's order."""
         from accelerate import skip_first_batches
@@ -167,8 +207,8 @@ class Reader:
         if self._stream is not None and samples:
             self._stream.begin_next_pass_at(samples, bookmark)
             done = 1
-        elif rest and (sampler := self._batch_sampler()) is not None:
-            self._first_epoch.enter_context(changed(sampler, "sampler", LaterSamples(sampler.sampler, samples)))
+        elif rest and (sampler := _batch_sampler(self._loader)) is not None:
+            self._leave_out(samples, sampler)
             done = 0
         elif done or rest:
             if rest:

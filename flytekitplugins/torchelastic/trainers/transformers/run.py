@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import signal
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ...errors import UnsupportedVersionError
 from ...worker.reporting import report
 from ...worker.stopping import should_stop
 from .. import batches, ranks
@@ -15,7 +16,7 @@ from ..trainings import Trainings
 from ..wrapping import changed, wrapped
 from . import _private, loading, placing, streams
 from .placing import Place, Shape
-from .reading import Reader
+from .reading import Reader, extent_of
 from .record import SavedRun
 from .saves import Saves
 
@@ -58,12 +59,12 @@ class Run:
         if self._saved:
             _private.place_by_other_step(trainer, self._step_at_place, stack)
 
-    def _keep_global_batch(self) -> int:
-        """Returns the global batch that the job began with."""
+    def _keep_global_batch(self) -> int | None:
+        """Returns the global batch that the job began with, unless it begins now."""
         trainer = self._trainer
         size = _private.samples_a_batch(trainer)
         if not (self._saved and self._saved.is_own and (position := self._saved.position)):
-            return size * self._args.gradient_accumulation_steps
+            return None
         wanted = position.wanted_batch or position.global_batch
         kept = batches.accumulation_for(wanted, size)
         # DeepSpeed has its own copy of the setting, and so has Accelerate if its config names one.
@@ -79,14 +80,14 @@ class Run:
 
         streams.check_for_resizes(self._trainer, loader)
         epochs, steps_an_epoch, *others, max_steps = original(args, loader, *rest)
-        dataset = self._trainer.train_dataset
+        length, drops_last = extent_of(loader) if has_length(loader) else (None, False)
         self._shape = shape = Shape(
             _private.samples_a_batch(self._trainer),
             args.gradient_accumulation_steps,
             len(loader) * getattr(self._trainer, "get_sp_size", lambda: 1)() if has_length(loader) else None,
             steps_an_epoch,
-            len(dataset) if has_length(loader) and isinstance(dataset, Sized) and has_length(dataset) else None,
-            args.dataloader_drop_last,
+            length,
+            drops_last,
         )
         if saved := self._saved:
             self._place = self._find_place(saved)
@@ -118,6 +119,8 @@ class Run:
     def _begin(self, original: Callable[..., Any], args: Any, state: Any, control: Any, **named: Any) -> Any:
         """It comes round all callbacks' `on_train_begin`, since those may change weights and draw random numbers."""
         trainer = self._trainer
+        if not hasattr(self, "_shape"):
+            raise UnsupportedVersionError.of("transformers", "FlyteCheckpoint cannot follow this Trainer's loop")
         self._trainings.begin(self._training, state.global_step, may_begin_anew=self._is_attached)
         ranks.note_timeout(args.ddp_timeout, "TrainingArguments(ddp_timeout=600)")
         control = original(args, state, control, **named)
@@ -126,7 +129,9 @@ class Run:
         loader = trainer.callback_handler.train_dataloader
         self.reader = Reader(trainer, loader, self._shape, self._place, self._saved, self._stack)
         must_save = self._is_attached and args.save_strategy == "no"
-        self.saves = Saves(trainer, self._training, self.reader, self._wanted_batch, must_save)
+        self.saves = Saves(
+            trainer, self._training, self.reader, self._wanted_batch or self._shape.global_batch, must_save
+        )
         self._stack.enter_context(_private.wrapping_best_load(trainer, self._load_best))
         if self._saved:
             self._go_on(self._saved, state, control)

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...worker import saving
 from ...worker.stopping import should_stop
-from .. import ranks, weights
+from .. import ranks
 from ..best import BEST
 from ..trainings import Training
 from . import _private, loading, record
@@ -70,7 +70,7 @@ class Saves:
         model = loading.model_of(self._trainer)
         position = self._reader.position(control)
         position = dataclasses.replace(position, wanted_batch=self._wanted_batch, best_step=self.best.step)
-        more = {"weights": weights.fingerprints(model), "counters": _private.counters_of(self._trainer)}
+        more = {"weights": loading.fingerprints(self._trainer), "counters": _private.counters_of(self._trainer)}
         record.write(folder, self._args, position, self._reader.to_save() | more)
         loading.save_beside_adapter(self._trainer, folder)
         ranks.barrier()

@@ -102,7 +102,7 @@ class _Samples:
         samples = iter(self.dataset)
         head = list(itertools.islice(samples, goal.head))
         # They count as none, so that their batches can be told from the others.
-        yield from copy.deepcopy(head)
+        yield from map(copy.deepcopy, itertools.islice(itertools.cycle(head), goal.head))
         samples = itertools.chain(head, samples)
         if (found := goal.marks.get(_worker())) and (mark := _Mark(*found)).samples <= goal.samples:
             samples = self._seek(mark) or restart()
@@ -187,10 +187,8 @@ class SeekableLoader:
     """Takes the place of the DataLoader inside Accelerate's, and gives the same batches."""
 
     def __init__(self, outer: Any, samples_a_batch: int) -> None:
-        from accelerate.data_loader import IterableDatasetShard
-
         self._plain = plain = outer.base_dataloader
-        self._shard = copy.copy(plain.dataset) if isinstance(plain.dataset, IterableDatasetShard) else None
+        self._shard = copy.copy(plain.dataset) if is_shard(plain.dataset) else None
         self._samples = _Samples(plain.dataset if self._shard is None else self._shard.dataset, plain.collate_fn)
         dataset = _StandIn(self._samples)
         if self._shard is not None:
@@ -241,7 +239,8 @@ class SeekableLoader:
         if self._workers == 1:
             bookmark = bookmark._replace(samples=samples)
         if start:
-            head = math.ceil(self._first_batches / self._workers) * self._unit
+            # Other workers may have no samples at all.
+            head = self._first_batches * self._unit
             of_each = samples if self._workers == 1 else bookmark.turns * self._unit
             self._samples.goal = _Goal(head, of_each, bookmark.marks)
         if self._shard is not None:
@@ -279,7 +278,14 @@ def _is_dispatched(loader: Any) -> bool:
     return isinstance(loader, DataLoaderDispatcher)
 
 
-def _is_stream(loader: Any) -> bool:
+def is_shard(dataset: Any) -> bool:
+    """Says whether it is Accelerate's wrapper, through which each rank reads a whole stream and keeps its share."""
+    from accelerate.data_loader import IterableDatasetShard
+
+    return isinstance(dataset, IterableDatasetShard)
+
+
+def is_stream(loader: Any) -> bool:
     from torch.utils.data import IterableDataset
 
     return isinstance(getattr(loader, "dataset", loader), IterableDataset)
@@ -292,7 +298,7 @@ def make_seekable(loader: Any, samples_a_batch: int, stack: contextlib.ExitStack
     plain = getattr(loader, "base_dataloader", None)
     if (
         type(plain) is not DataLoader
-        or not _is_stream(plain)
+        or not is_stream(plain)
         or not plain.batch_size
         or isinstance(plain.dataset, IterDataPipe)
     ):
@@ -304,7 +310,7 @@ def make_seekable(loader: Any, samples_a_batch: int, stack: contextlib.ExitStack
 
 def check_for_resizes(trainer: Any, loader: Any) -> None:
     """Refuses a stream whose order of samples depends on the world size, in a job that can resize."""
-    if not (saving.current and ranks.can_resize() and _is_stream(loader)):
+    if not (saving.current and ranks.can_resize() and is_stream(loader)):
         return
     dataset = trainer.train_dataset
     dispatch = "Let rank 0 read for all, with accelerator_config={'dispatch_batches': True}"

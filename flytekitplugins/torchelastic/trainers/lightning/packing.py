@@ -1,0 +1,140 @@
+"""Pickles attributes for another round. An object that was there at the start stands as its path."""
+
+from __future__ import annotations
+
+import functools
+import io
+import pickle
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from ...checkpoint.digests import tensor_digest
+from ...checkpoint.tensors import has_memory, is_dtensor, local_part
+from ...core.checksums import digest
+from .owners import Owners
+
+MISSING = object()
+"""It stands for a value that refers to something which this round lacks."""
+
+
+class Packed(NamedTuple):
+    """Some values, one pickle after the other, which share what they shared."""
+
+    pickles: bytes
+    tensors: list[Any]
+    buffers: list[Any]
+    """The contents of NumPy's arrays."""
+
+    def digest(self) -> str:
+        tensors = (digest_of(local_part(tensor)) for tensor in self.tensors)
+        return digest(self.pickles + " ".join([*tensors, *map(digest, self.buffers)]).encode())
+
+    def to_store(self) -> tuple:
+        return self.pickles, list(map(local_part, self.tensors)), list(map(bytearray, self.buffers))
+
+
+def digest_of(tensor: Any) -> str:
+    return tensor_digest(tensor) if has_memory(tensor) else repr(tensor)
+
+
+class _TensorReference(NamedTuple):
+    """It is stored as a plain tuple."""
+
+    place: int
+    path: str | None
+    is_on_cpu: bool
+    learns: bool | None
+    """It is None unless the tensor is a parameter."""
+    whole_shape: tuple[int, ...] | None
+    """It is None unless the tensor is a DTensor."""
+
+
+def _class_at(address: str, owners: Owners) -> Any:
+    module, _, name = address.partition(":")
+    found = functools.reduce(lambda outer, part: getattr(outer, part, None), name.split("."), sys.modules.get(module))
+    return owners.classes.get(address, found)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO, owners: Owners) -> None:
+        self.tensors: list[Any] = []
+        self.buffers: list[Any] = []
+        self._owners = owners
+        self._places: dict[int, int] = {}
+        buffers = self.buffers
+        super().__init__(file, 5, buffer_callback=lambda buffer: buffers.append(buffer.raw()))
+
+    def persistent_id(self, value: Any) -> Any:
+        import torch
+
+        if isinstance(value, type):
+            # cloudpickle would copy a script's class, and a member of that copy equals none of the script's.
+            address = f"{value.__module__}:{value.__qualname__}"
+            is_copied = value.__module__ == "__main__" or "<locals>" in address
+            return ("class", address) if is_copied and _class_at(address, self._owners) is value else None
+        if not torch.is_tensor(value) or self._owners.is_weight(value):
+            return self._owners.path_of(value)
+        if (place := self._places.setdefault(id(value), len(self.tensors))) == len(self.tensors):
+            self.tensors.append(value)
+        learns = value.requires_grad if isinstance(value, torch.nn.Parameter) else None
+        whole_shape = tuple(value.shape) if is_dtensor(value) else None
+        return tuple(_TensorReference(place, self._owners.path_of(value), value.is_cpu, learns, whole_shape))
+
+
+def pack(values: Iterable[Any], owners: Owners) -> Packed:
+    pickler = _Pickler(stream := io.BytesIO(), owners)
+    for value in values:
+        pickler.dump(value)
+    return Packed(stream.getvalue(), [tensor.detach() for tensor in pickler.tensors], pickler.buffers)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, packed: Packed, owners: Owners) -> None:
+        super().__init__(io.BytesIO(packed.pickles), buffers=map(bytearray, packed.buffers))
+        self.has_missed = False
+        self._saved = packed.tensors
+        self._owners = owners
+        self._made: Callable[[tuple], Any] = functools.cache(lambda fields: self._tensor(_TensorReference(*fields)))
+
+    def persistent_load(self, reference: Any) -> Any:
+        if isinstance(reference, str):
+            found = self._owners.at(reference)
+        else:
+            found = _class_at(reference[1], self._owners) if reference[0] == "class" else self._made(reference)
+        self.has_missed |= found is None
+        return found
+
+    def _tensor(self, reference: _TensorReference) -> Any:
+        """One that was changed in place is filled in place."""
+        import torch
+
+        saved = self._saved[reference.place]
+        own = self._owners.at(reference.path) if reference.path else None
+        if torch.is_tensor(own) and not self._owners.is_weight(own):
+            if local_part(own).shape != saved.shape:
+                return None
+            local_part(own.detach()).copy_(saved)
+            return own
+        tensor = saved.to("cpu" if reference.is_on_cpu else self._owners.model.device, copy=True)
+        if reference.whole_shape is not None:
+            tensor = self._split_as_parameter(tensor, reference.whole_shape)
+        return tensor if tensor is None or reference.learns is None else torch.nn.Parameter(tensor, reference.learns)
+
+    def _split_as_parameter(self, local: Any, shape: tuple[int, ...]) -> Any:
+        """A DTensor is taken to be split as a parameter of its shape is."""
+        for like in self._owners.model.parameters():
+            if is_dtensor(like) and like.shape == shape:
+                make = type(like.detach()).from_local
+                return make(local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+        return None
+
+
+def unpack(stored: tuple, count: int, owners: Owners) -> Iterator[Any]:
+    unpickler = _Unpickler(Packed(*stored), owners)
+    for _ in range(count):
+        unpickler.has_missed = False
+        value = unpickler.load()
+        yield MISSING if unpickler.has_missed else value
