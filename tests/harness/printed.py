@@ -129,6 +129,8 @@ class Reader:
     def _transformers(self, _):
         import transformers
 
+        from flytekitplugins.torchelastic.transformers import FlyteCheckpoint
+
         class Model(torch.nn.Linear):
             def forward(self, rows):
                 return {"loss": super().forward(torch.dropout(rows, 0.5, True)).square().mean()}
@@ -141,10 +143,12 @@ class Reader:
         torch.manual_seed(0)
         data = [{"rows": each} for each in torch.rand(80, 4)]
         self.names |= {"model": Model(4, 1), "data": data, "Trainer": transformers.Trainer}
-        self.names["TrainingArguments"] = arguments
+        self.names |= {"TrainingArguments": arguments, "FlyteCheckpoint": FlyteCheckpoint}
 
     def _lightning(self, _):
         import lightning
+
+        from flytekitplugins.torchelastic.lightning import FlyteCheckpoint
 
         class Model(lightning.LightningModule):
             def __init__(self):
@@ -164,3 +168,4 @@ class Reader:
         lightning.seed_everything(0)
         self.names |= {"model": Model(), "loader": DataLoader(torch.rand(40, 4), 4, shuffle=True), "Trainer": trainer}
         self.names |= {"DDPStrategy": lightning.pytorch.strategies.DDPStrategy, "timedelta": timedelta}
+        self.names["FlyteCheckpoint"] = FlyteCheckpoint

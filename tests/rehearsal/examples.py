@@ -9,7 +9,8 @@ class Example(NamedTuple):
     needs: str
     inputs: Callable
     """It takes a folder for their files."""
-    verdicts: str
+    verdicts: dict[str, str]
+    """By fault. A resize stops the nodes as a preemption does, so it stands in for one."""
 
 
 def write_images(folder):
@@ -32,22 +33,24 @@ def _write_small_language_model(folder):
 
 
 _FSDP2 = "torch.distributed.fsdp._fully_shard"
+_AT_ONE_SIZE = {"kill": "same", "preempt": "same"}
+_ON_A_RANGE = {"kill": "same", "resize": "same"}
 EXAMPLES = {
-    "digits": Example("train", "sklearn", lambda _: ["--epochs", 2], "same same"),
-    "fsdp2": Example("train", _FSDP2, lambda _: ["--steps", 60], "same same same"),
-    "pretrain": Example("pretrain", _FSDP2, lambda _: ["--total", 20, "--save_every", 5], "same same same"),
-    "lightning_digits": Example("train", "lightning", lambda _: ["--epochs", 2], "same same"),
+    "digits": Example("train", "sklearn", lambda _: ["--epochs", 2], _AT_ONE_SIZE),
+    "fsdp2": Example("train", _FSDP2, lambda _: ["--steps", 60], _ON_A_RANGE),
+    "pretrain": Example("pretrain", _FSDP2, lambda _: ["--total", 20, "--save_every", 5], _ON_A_RANGE),
+    "lightning_digits": Example("train", "lightning", lambda _: ["--epochs", 2], _AT_ONE_SIZE),
     "language_model": Example(
         "fine_tune",
         "transformers",
         lambda folder: ["--steps", 26, "--name", _write_small_language_model(folder / "model")],
-        "same same",
+        _AT_ONE_SIZE,
     ),
     # BatchNorm makes a step depend on how its batch is split.
     "resnet": Example(
         "train",
         "torchvision",
         lambda folder: ["--images", write_images(folder / "images"), "--epochs", 3, "--side", 32, "--global_batch", 16],
-        "same same unknown",
+        {"kill": "same", "resize": "unknown"},
     ),
 }

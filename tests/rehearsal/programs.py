@@ -231,10 +231,10 @@ RIGHT = {
                 ddp_backend="gloo",
                 report_to="none",
             )
-            checkpoints = FlyteCheckpoint()
             rows = [{"x": x, "labels": y} for x, y in data]
-            trainer = transformers.Trainer(Model(), arguments, train_dataset=rows, callbacks=[checkpoints])
-            trainer.train(resume_from_checkpoint=checkpoints.restore())
+            trainer = transformers.Trainer(Model(), arguments, train_dataset=rows)
+            with FlyteCheckpoint().attach():
+                trainer.train()
             trainer.save_model()
             return FlyteDirectory("out")
         """,
@@ -297,15 +297,19 @@ MISTAKES = {
     "a script shuffles by the round": Mistake(
         "a script, on four ranks", "start=steps.start", "start=steps.start, seed=steps.start", "kill", WEIGHTS
     ),
-    "Lightning counts in a plain attribute": Mistake(
+    "Lightning counts in its class": Mistake(
         "Lightning",
-        'self.register_buffer("seen", torch.zeros(()))',
-        "self.seen = 0",
+        "self.seen += 1",
+        "Model.count = getattr(Model, 'count', 0) + 1; self.seen.fill_(Model.count)",
         "kill",
         r"(resume|best)\.ckpt\..*",
     ),
-    "the Trainer does not skip the data": Mistake(
-        "Transformers", "use_cpu=True,", "use_cpu=True, ignore_data_skip=True,", "preempt", r"model\.safetensors\..*"
+    "the Trainer's data goes by the round": Mistake(
+        "Transformers",
+        "train_dataset=rows",
+        'train_dataset=rows[:: 1 if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" else -1]',
+        "preempt",
+        r"model\.safetensors\..*",
     ),
 }
 

@@ -15,5 +15,8 @@ def test_an_example(tmp_path, name):
     example = EXAMPLES[name]
     pytest.importorskip(example.needs)
     inputs = example.inputs(tmp_path)
-    done = Rehearsing(tmp_path, "--json", "--", *inputs, file=ROOT / f"examples/{name}.py", task=example.task).finish()
-    assert list(done.summary.values()) == example.verdicts.split(), done.output
+    faults = [f"--fault={fault}" for fault in example.verdicts]
+    done = Rehearsing(
+        tmp_path, "--json", *faults, "--", *inputs, file=ROOT / f"examples/{name}.py", task=example.task
+    ).finish()
+    assert done.summary == example.verdicts, done.output
