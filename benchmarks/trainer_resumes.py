@@ -80,11 +80,11 @@ def with_transformers(folder, make_model, data, clock, **arguments):
         transformers.Trainer(make_model(), arguments, train_dataset=data, callbacks=[Steps()]).train()
 
 
-def fine_tune(folder, library):
+def fine_tune(folder, library, name):
     import transformers
 
     def make_model():
-        model = transformers.AutoModelForCausalLM.from_pretrained(NAME)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name)
         if library != "peft":
             return model
         import peft
@@ -149,8 +149,11 @@ def main() -> None:
     import tests.harness.lightning_options  # noqa: F401
 
     torch.set_num_threads(1)
-    for library in ("transformers", "peft", "lightning"):
-        found = measure(f"fine_tune(folder, {library!r})")
+    experts = tempfile.TemporaryDirectory()
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 8}
+    transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes)).save_pretrained(experts.name)
+    for library, name in [("transformers", NAME), ("peft", NAME), ("lightning", NAME), ("Mixtral", experts.name)]:
+        found = measure(f"fine_tune(folder, {library!r}, {name!r})")
         check, marks = found["check"], found["fingerprints and NaN"]
         print(
             f"RESULT {library}: the check adds {check / (found['resume'] - check):.1%} to a resume "
