@@ -144,7 +144,7 @@ def main() -> None:
     import datasets  # noqa: F401
     import peft  # noqa: F401
     import transformers.models.gpt2.modeling_gpt2
-    import transformers.trainer  # noqa: F401
+    import transformers.trainer
 
     import tests.harness.lightning_options  # noqa: F401
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from flytekitplugins.torchelastic.trainers.transformers import streams
+from flytekitplugins.torchelastic.trainers.transformers import marks, streams
 
 pytestmark = pytest.mark.slow
 ROWS = 202
@@ -78,7 +78,7 @@ def numbers(batches):
     ],
 )
 def test_a_pass_goes_on_with_the_same_batches_and_reads_little_again(make, workers, ranks, seeks, monkeypatch):
-    monkeypatch.setattr(streams, "_FREE_SECONDS", 60)
+    monkeypatch.setattr(marks, "_FREE_SECONDS", 60)
     stack = contextlib.ExitStack()
     loader, seekable = loader_of(make(), workers, ranks, stack)
     whole, bookmarks = [], []

@@ -1,44 +1,19 @@
-"""Goes to a place in a stream without reading all that comes before, if its data set has a `state_dict`.
-
-Not every such state is whole: Hugging Face's lacks the contents of a shuffle buffer. So a *mark* has the state and a
-digest of the samples that came next. If a seek does not bring those samples, the stream is read from its start.
-"""
+"""The Trainer's loader of a stream: how it goes on within a pass, and whether it can follow a resize."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
 import copy
-import itertools
-import math
 import pickle
-import re
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ...checkpoint import state as states
-from ...checkpoint.digests import tensor_digest
 from ...core import _datasets
-from ...core.checksums import digest
-from ...core.log import log
 from ...worker import saving
-from .. import batches, random_states, ranks
+from .. import batches, ranks
 from ..wrapping import changed
-
-_CHECKED_SAMPLES = 4
-# Marks are made so seldom that they take at most this part of the time.
-_COST_OF_MARKS = 0.05
-_FREE_SECONDS = 0.001
-_ADDRESS = re.compile(r" at 0x\w+")
-
-
-class _Mark(NamedTuple):
-    """A place in one loader worker's samples. It is stored as a plain tuple."""
-
-    samples: int
-    state: bytes
-    next_digests: list[str]
+from .marks import Goal, Samples, StandIn
 
 
 class _Bookmark(NamedTuple):
@@ -52,145 +27,14 @@ class _Bookmark(NamedTuple):
     """The number of workers, and of the samples that one reads for a batch."""
 
 
-class _Goal(NamedTuple):
-    """Each worker gives its first `head` samples, and then those from `samples` on."""
-
-    head: int
-    samples: int
-    marks: Mapping[int, tuple]
-
-
-def _digest(sample: Any) -> str:
-    import torch
-
-    if isinstance(sample, Mapping):
-        return " ".join(map(_digest, sample.values()))
-    if torch.is_tensor(sample):
-        return tensor_digest(sample.detach())
-    return digest(_ADDRESS.sub("", repr(sample)))
-
-
-def _worker() -> int:
-    from torch.utils.data import get_worker_info
-
-    return info.id if (info := get_worker_info()) else 0
-
-
-class _Samples:
-    """Reads a data set, in a loader's worker if there are any. It counts the samples, and makes marks."""
-
-    def __init__(self, dataset: Any, collate: Callable[[Any], Any]) -> None:
-        self.dataset = dataset
-        self.goal: _Goal | None = None
-        """It is for the next pass alone."""
-        self._collate = collate
-        self._count = 0
-        self._mark: _Mark | None = None
-
-    def collate(self, samples: Any) -> tuple[tuple[int, int, bytes], Any]:
-        """Returns the batch after its worker's number, count and latest mark, which so reach the rank's process."""
-        return (_worker(), self._count, pickle.dumps(self._mark and tuple(self._mark))), self._collate(samples)
-
-    def read(self) -> Iterator[Any]:
-        goal, self.goal = self.goal, None
-        self._count = 0
-        self._mark = None
-        if goal is None:
-            yield from self._marked(iter(self.dataset))
-            return
-        restart = self._way_back()
-        samples = iter(self.dataset)
-        head = list(itertools.islice(samples, goal.head))
-        # They count as none, so that their batches can be told from the others.
-        yield from map(copy.deepcopy, itertools.islice(itertools.cycle(head), goal.head))
-        samples = itertools.chain(head, samples)
-        if (found := goal.marks.get(_worker())) and (mark := _Mark(*found)).samples <= goal.samples:
-            samples = self._seek(mark) or restart()
-        later = itertools.islice(samples, goal.samples - self._count, None)
-        self._count = goal.samples
-        yield from self._marked(later)
-
-    def _state(self) -> bytes | None:
-        # The data set's methods may want arguments, or its state may not be one that can be stored.
-        with contextlib.suppress(Exception):
-            return pickle.dumps(self.dataset.state_dict()) if states.is_stateful(self.dataset) else None
-        return None
-
-    def _way_back(self) -> Callable[[], Iterator[Any]]:
-        """Returns a function that begins the pass again, after a seek that has failed."""
-        state = None if _datasets.is_hugging_faces(self.dataset) else self._state()
-        random = random_states.capture()
-
-        def restart() -> Iterator[Any]:
-            log.info("The stream's state_dict does not bring the same samples back, so it is read from its start.")
-            self.dataset.load_state_dict(state and pickle.loads(state))
-            random_states.put_back(random)
-            return iter(self.dataset)
-
-        return restart
-
-    def _seek(self, mark: _Mark) -> Iterator[Any] | None:
-        try:
-            self.dataset.load_state_dict(pickle.loads(mark.state))
-            samples = iter(self.dataset)
-            first = list(itertools.islice(samples, len(mark.next_digests)))
-        except Exception:
-            # The state is another data set's. Any other error comes again when the stream is read.
-            return None
-        if list(map(_digest, first)) != mark.next_digests:
-            return None
-        if _datasets.is_hugging_faces(self.dataset):
-            # Or it could begin later passes there too.
-            self.dataset.load_state_dict(None)
-        self._count = mark.samples
-        self._mark = mark
-        return itertools.chain(first, samples)
-
-    def _marked(self, samples: Iterator[Any]) -> Iterator[Any]:
-        draft: _Mark | None = None
-        due = 0.0 if states.is_stateful(self.dataset) else math.inf
-        cost = 0.0
-        for sample in samples:
-            self._count += 1
-            if draft or time.monotonic() >= due:
-                since = time.monotonic()
-                if draft:
-                    draft.next_digests.append(_digest(sample))
-                    if len(draft.next_digests) == _CHECKED_SAMPLES:
-                        self._mark, draft = draft, None
-                elif state := self._state():
-                    draft, cost = _Mark(self._count, state, []), 0.0
-                cost += time.monotonic() - since
-                due = since + (cost - _FREE_SECONDS) / _COST_OF_MARKS
-            yield sample
-
-
-class _StandIn:
-    """Takes a data set's place in a loader. All but iterating goes to the data set, as a `worker_init_fn` needs."""
-
-    def __init__(self, samples: _Samples) -> None:
-        vars(self)["samples"] = samples
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.samples.read()
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self.samples.dataset, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.samples.dataset, name, value)
-
-
 class SeekableLoader:
     """Takes the place of the DataLoader inside Accelerate's, and gives the same batches."""
 
     def __init__(self, outer: Any, samples_a_batch: int) -> None:
         self._plain = plain = outer.base_dataloader
         self._shard = copy.copy(plain.dataset) if is_shard(plain.dataset) else None
-        self._samples = _Samples(plain.dataset if self._shard is None else self._shard.dataset, plain.collate_fn)
-        dataset = _StandIn(self._samples)
+        self._samples = Samples(plain.dataset if self._shard is None else self._shard.dataset, plain.collate_fn)
+        dataset = StandIn(self._samples)
         if self._shard is not None:
             self._shard.dataset = dataset
         self._marking = copy.copy(plain)
@@ -242,7 +86,7 @@ class SeekableLoader:
             # Other workers may have no samples at all.
             head = self._first_batches * self._unit
             of_each = samples if self._workers == 1 else bookmark.turns * self._unit
-            self._samples.goal = _Goal(head, of_each, bookmark.marks)
+            self._samples.goal = Goal(head, of_each, bookmark.marks)
         if self._shard is not None:
             self._shard.epoch = getattr(self._plain.dataset, "epoch", 0)
         marked = iter(self._marking)
