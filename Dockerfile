@@ -8,13 +8,15 @@ ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 RUN python3 -m venv /opt/venv && useradd --create-home --uid 1000 flyte
 
 # "cpu", or "cuda" for the default build, which brings its own CUDA libraries. Triton needs a C compiler.
+# Without libibverbs, NCCL would use TCP on InfiniBand and RoCE.
 ARG TORCH_BUILD=cpu
 ARG TORCH_VERSION=2.13.0
 ARG TORCH_CPU_SOURCE="--index-url https://download.pytorch.org/whl/cpu"
 RUN case "$TORCH_BUILD" in \
       cpu) pip install $TORCH_CPU_SOURCE "torch==$TORCH_VERSION" ;; \
       cuda) pip install "torch==$TORCH_VERSION" && apt-get update && \
-        apt-get install --yes --no-install-recommends gcc libc6-dev && rm -r /var/lib/apt/lists ;; \
+        apt-get install --yes --no-install-recommends gcc libc6-dev libibverbs1 ibverbs-providers && \
+        rm -r /var/lib/apt/lists ;; \
       *) echo "TORCH_BUILD is cpu or cuda, not $TORCH_BUILD" >&2; exit 1 ;; \
     esac
 

@@ -165,6 +165,8 @@ def test_a_sigterm_that_another_thread_takes_stops_the_task(elastic, tmp_path):
 @pytest.mark.parametrize("ending", ["saves", "second Ctrl-C", "grace runs out"])
 def test_ctrl_c_lets_the_workers_save_and_a_second_one_ends_them(elastic, tmp_path, ending, capfd, monkeypatch):
     body = f"""
+        from flytekitplugins.torchelastic import save_checkpoint
+        save_checkpoint({{"x": 1}}, 1).result()
         signal.signal(signal.SIGTERM, lambda *_: Path(folder, "told").touch())
         Path(folder, "ready").touch()
         {AWAIT.format("may save")}
@@ -182,7 +184,7 @@ def test_ctrl_c_lets_the_workers_save_and_a_second_one_ends_them(elastic, tmp_pa
 
     monkeypatch.setattr(Settings, "grace", 0.5 if ending == "grace runs out" else 1000)
     work, previous = (
-        elastic(body, "None", takes="folder: str"),
+        elastic(body, "None", takes="folder: str", max_restarts=1),
         signal.signal(signal.SIGINT, signal.default_int_handler),
     )
     threading.Thread(target=user).start()
@@ -192,4 +194,6 @@ def test_ctrl_c_lets_the_workers_save_and_a_second_one_ends_them(elastic, tmp_pa
     finally:
         signal.signal(signal.SIGINT, previous)
     assert Path(tmp_path, "saved").exists() == (ending == "saves")
-    assert ("grace period of 0.5 s has run out" in capfd.readouterr().err) == (ending == "grace runs out")
+    log = capfd.readouterr().err
+    assert ("grace period of 0.5 s has run out" in log) == (ending == "grace runs out")
+    assert "Starting again" not in log and "The job has stopped. To go on from its newest checkpoint, run it" in log

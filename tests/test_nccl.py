@@ -91,5 +91,28 @@ def test_the_flight_recorder_is_turned_on_where_it_is_off(mocker, version, size)
     assert environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE") == size
 
 
+SYSTEM_ERROR = "unhandled system error (run with NCCL_DEBUG=INFO for details)"
+REMOTE_ERROR = "remote process exited or there was a network error"
+
+
+@pytest.mark.parametrize(
+    ("message", "kind"),
+    [
+        (f"NCCL error in: NCCLUtils.cpp:77, {SYSTEM_ERROR}, NCCL version 2.29.7\nncclSystemError: ", Kind.HARDWARE),
+        (f"NCCL error: {REMOTE_ERROR}, NCCL version 2.29.7\nncclRemoteError: ", Kind.PEER),
+        ("NCCL error in: NCCLUtils.cpp:77, invalid usage, NCCL version 2.29.7\nncclInvalidUsage: ", Kind.EXCEPTION),
+        (f"NCCL AllReduce failed: {SYSTEM_ERROR} \nNCCL Last Error: ", Kind.HARDWARE),
+        (f"NCCL GroupEnd failed: {REMOTE_ERROR} \nNCCL Last Error: ", Kind.PEER),
+        (f"NCCL Async Error: {SYSTEM_ERROR} \nNCCL Last Error: Connection closed by remote peer", Kind.PEER),
+        ("NCCL Async Error: unhandled cuda error \nNCCL Last Error: Cuda failure 'out of memory'", Kind.EXCEPTION),
+        ("NCCL operation timed out", Kind.TIMEOUT),
+        ("Failed to initialize NCCL communicator: invalid usage \nNCCL Last Error: Multiple Ranks", Kind.EXCEPTION),
+        ("NCCL Send failed in gather: invalid argument \nNCCL Last Error: ", Kind.EXCEPTION),
+    ],
+)
+def test_the_errors_of_both_of_torchs_backends_are_told_apart(message, kind):
+    assert exceptions.classify(RuntimeError(message)) is kind
+
+
 def test_an_aborted_communicator_is_a_victim():
     assert exceptions.classify(RuntimeError("NCCL communicator was aborted on rank 1. ")) is Kind.PEER

@@ -33,6 +33,27 @@ def four_gpus(mocker):
         mocker.patch.object(pynvml, name, answer)
 
 
+@pytest.mark.parametrize(
+    ("driver", "libraries", "environment", "said"),
+    [
+        ("mlx5_core", [], {}, "no libibverbs.so.1, so NCCL will use TCP"),
+        ("mlx5_core", ["libibverbs.so.1"], {}, "ok"),
+        ("mlx5_core", [], {"NCCL_IB_DISABLE": "1"}, ""),
+        ("efa", ["libibverbs.so.1"], {}, "no libnccl-net.so"),
+        (None, [], {}, ""),
+    ],
+)
+def test_rdma_devices_need_their_libraries(tmp_path, mocker, driver, libraries, environment, said):
+    if driver:
+        (tmp_path / "uverbs0/device").mkdir(parents=True)
+        (tmp_path / "uverbs0/device/driver").symlink_to(f"../../drivers/{driver}")
+    mocker.patch.multiple(machine, RDMA_DEVICES=tmp_path, RDMA_CLASS=tmp_path)
+    load = preflight.ctypes.CDLL
+    mocker.patch("ctypes.CDLL", lambda name: load(None if name in libraries else f"no-{name}"))
+    found = [f"{check.status} {check.detail}" for check in preflight.check_rdma(machine.rdma_drivers(), environment)]
+    assert len(found) == bool(said) and said in "".join(found)
+
+
 def problems(
     workers=1,
     capability=(9, 0),

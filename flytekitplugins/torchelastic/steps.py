@@ -74,6 +74,7 @@ class Steps:
             preview.check(state, self._saver.can_resize)
             self._saver.series.claim_for_steps(series)
         else:
+            saving.refuse_other_launcher("Steps")
             say_once("Steps is used outside an elastic task, so it only counts, and stores nothing.")
         self._places_of_objects = {keys for keys, _ in states.objects(state)}
         self._plain_objects = PlainObjects(state)

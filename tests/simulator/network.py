@@ -45,7 +45,7 @@ class End:
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
-    async def receive(self):
+    async def receive(self, longest=None):
         if not self._inbox:
             self._waiter = self._interface.process.create_future()
             await self._waiter

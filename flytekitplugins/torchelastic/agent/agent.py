@@ -83,9 +83,8 @@ class Agent:
         self._wants_stacks = False
         self._waiting_for = ""
         has_run = self.has_run or self._is_spare
-        connection.send(
-            Hello(controller, self.id, self.node, has_run, self.failure, self._last_round, self._last_node_rank)
-        )
+        proof = Hello.proof_for(controller, token)
+        connection.send(Hello(proof, self.id, self.node, has_run, self.failure, self._last_round, self._last_node_rank))
         try:
             return await first(
                 self._listen(),

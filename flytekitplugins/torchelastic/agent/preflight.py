@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -76,6 +77,8 @@ def inspect(node: NodeInfo, environment: Mapping[str, str], needs: Requirements)
     if needs.needs_gpus and not devices and gpus.torch_has_accelerator(environment):
         node.checks.append(Check("gpus", "warn", "NVML shows no GPU, though torch may use one. Nothing is checked."))
         return
+    if devices and build.nccl:
+        node.checks += check_rdma(machine.rdma_drivers(), environment)
     node.checks += check_gpus(node.workers, devices, driver, build, needs.needs_gpus, _has_compat(environment))
 
 
@@ -101,6 +104,25 @@ def check_shared_memory(needs: Requirements, usage: machine.Usage | None) -> Ite
         yield Check("shm", "warn", f"{found}, but {needs.shm_size} was asked for. {reason}")
     else:
         yield Check("shm", "ok", found)
+
+
+def _can_load(library: str) -> bool:
+    """It asks in a fork, so that the library's own start-up does not reach the workers."""
+    return bool(gpus.in_fork(lambda: bool(ctypes.CDLL(library))))
+
+
+def check_rdma(drivers: Sequence[str], environment: Mapping[str, str]) -> Iterator[Check]:
+    """NCCL loads its libraries for these devices at run time. Without them it uses TCP, and says nothing."""
+    if not drivers or environment.get("NCCL_IB_DISABLE") == "1":
+        return
+    needed = {"libibverbs.so.1": "Install libibverbs1 and ibverbs-providers in the image."}
+    if "efa" in drivers and "NCCL_NET_PLUGIN" not in environment:
+        needed["libnccl-net.so"] = "EFA needs AWS's libfabric and aws-ofi-nccl in the image."
+    found = f"{len(drivers)} RDMA device(s)"
+    if missing := next((library for library in needed if not _can_load(library)), None):
+        yield Check("rdma", "warn", f"The node has {found} but no {missing}, so NCCL will use TCP. {needed[missing]}")
+    else:
+        yield Check("rdma", "ok", found)
 
 
 def check_gpus(

@@ -7,7 +7,7 @@ import contextlib
 import itertools
 
 from ..core.concurrency import first
-from ..core.network import Connection, Network
+from ..core.network import LONGEST_GREETING, Connection, Network
 from ..core.protocol import Welcome
 from .job_log import Owner
 
@@ -43,7 +43,7 @@ class Dialler:
         connection = await self._network.connect(host, owner.port)
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(connection.close)
-            if await connection.receive() != Welcome.of(owner.id):
+            if await connection.receive(LONGEST_GREETING) != Welcome.of(owner.id):
                 return None
             cleanup.pop_all()
         self.reached = (owner, host)

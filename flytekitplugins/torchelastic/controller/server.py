@@ -13,7 +13,7 @@ from typing import Protocol
 from ..checkpoint.catalog import Catalog
 from ..core.concurrency import Changes, Clock, Shutdown, first
 from ..core.log import log
-from ..core.network import Connection
+from ..core.network import LONGEST_GREETING, Connection
 from ..core.protocol import FlytekitIndex, Hello, Message, Welcome
 from ..core.records import History
 from ..core.text import redact
@@ -26,6 +26,7 @@ from .step import step
 
 # The next round is usually prepared within this time, and that saves the last one's end too.
 _SAVE_DELAY = 0.05
+_MOST_STRANGERS = 64
 REWRITE_INTERVAL = 6 * 3600.0
 
 
@@ -70,6 +71,8 @@ class Server:
             clock,
         )
         self._connections: dict[int, Connection] = {}
+        self._strangers: dict[int, Connection] = {}
+        """The connections that have sent no `Hello` yet, the oldest first."""
         self._unsaved: Save | Prepare | OpenIndex | None = None
         self._changes = Changes()
         self._is_rewrite_due = False
@@ -140,9 +143,8 @@ class Server:
 
     async def _read(self, agent: int, connection: Connection) -> None:
         self._connections[agent] = connection
-        connection.send(Welcome.of(self.owner.id))
-        message = await first(connection.receive(), asyncio.sleep(self.state.settings.read_timeout))
-        if isinstance(message, Hello) and message.controller == self.owner.id:
+        message: Message | None = await self._await_hello(agent, connection)
+        if isinstance(message, Hello):
             self._checkpointing.admit(agent, message.node.name, connection.peer)
             while message:
                 self._checkpointing.take(agent, message)
@@ -150,6 +152,19 @@ class Server:
                 message = await connection.receive()
             self._take(events.Disconnected(agent))
         self._connections.pop(agent, connection).close()
+
+    async def _await_hello(self, agent: int, connection: Connection) -> Hello | None:
+        """Returns None unless it comes from one of the job's own nodes. A node that is turned away dials again."""
+        settings = self.state.settings
+        self._strangers[agent] = connection
+        # All of the job's nodes may come at once.
+        if len(self._strangers) > settings.max_nodes + _MOST_STRANGERS:
+            self._strangers.pop(next(iter(self._strangers))).close()
+        connection.send(Welcome.of(self.owner.id))
+        message = await first(connection.receive(LONGEST_GREETING), asyncio.sleep(settings.read_timeout))
+        is_held = self._strangers.pop(agent, None) is not None
+        proof = Hello.proof_for(self.owner.id, self._job_log.state.token)
+        return message if is_held and isinstance(message, Hello) and message.proof == proof else None
 
     async def _tick(self) -> None:
         while True:

@@ -225,6 +225,8 @@ class _Step:
         settings = self.settings
         state.quorum_since = (state.quorum_since or state.now) if scaling_policy.has_quorum(state) else None
         if state.leaving and not state.history.succeeded:
+            if self._is_whole_job_leaving:
+                self.actions.append(Log(WARNING, f"The job has stopped. {self._how_to_go_on()}"))
             self._enter(Phase.RESIGNED)
         elif failure_policy.is_decided(state.history, settings) and not failure_policy.may_be_suspension(state):
             self._finish()
@@ -242,6 +244,19 @@ class _Step:
                 self._prepare_round(agents)
         else:
             state.waiting_for = scaling_policy.waiting_for(state)
+
+    @property
+    def _is_whole_job_leaving(self) -> bool:
+        """No other node is left to go on after Ctrl-C in a local run, or after a one-node pod's SIGTERM."""
+        return self.state.leaving and (self.settings.endpoint is None or self.settings.max_nodes == 1)
+
+    def _how_to_go_on(self) -> str:
+        state = self.state
+        if self.settings.in_pod:
+            return "If Flyte starts it again, it goes on from its newest checkpoint, if it has one."
+        if not (state.history.checkpoints or state.held):
+            return "It has no checkpoint from save_checkpoint to go on from."
+        return f"To go on from its newest checkpoint, run it again with fallback={state.history.address!r}."
 
     def _finish(self) -> None:
         """Flyte misses the end of a job that was marked Restarting in the same second, as it is while a pod goes."""
@@ -413,7 +428,8 @@ class _Step:
             pause = f" in {seconds:g} s" if (seconds := failure_policy.backoff(state.quick_failures)) else ""
             is_charged = round_.spends_restart or round_.spends_preemption
             cost = "{} of {} used".format(*failure.budget(state.history, settings)) if is_charged else "no restart used"
-            sequel = "" if failure_policy.is_decided(state.history, settings) else f" Starting again{pause} ({cost})."
+            goes_on = not failure_policy.is_decided(state.history, settings) and not self._is_whole_job_leaving
+            sequel = f" Starting again{pause} ({cost})." if goes_on else ""
             self.actions.append(Log(WARNING, f"{failure.headline(round_).rstrip('.')}.{sequel}"))
         elif not round_.succeeded:
             self.actions.append(Log(INFO, failure.headline(round_)))

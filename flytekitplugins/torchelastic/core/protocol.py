@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import hmac
 import json
 from dataclasses import dataclass, field
 from enum import Enum
@@ -54,7 +55,7 @@ class Message(Record):
         return json.dumps([type(self).__name__, self.to_dict()]).encode() + b"\n"
 
     @staticmethod
-    def decode(line: bytes) -> Message:
+    def decode(line: bytes | bytearray) -> Message:
         name, fields = json.loads(line)
         return {kind.__name__: kind for kind in Message.__subclasses__()}[name].from_dict(fields)
 
@@ -72,8 +73,8 @@ class Welcome(Message):
 
 @dataclass(frozen=True)
 class Hello(Message):
-    controller: str
-    """Its id, which only those know who can read the job state."""
+    proof: str
+    """It shows that the sender can read the job state. The controller's id would not, as the catalog has that too."""
     agent: str
     node: NodeInfo
     has_run: bool = False
@@ -82,6 +83,10 @@ class Hello(Message):
     last_round: int = 0
     """The number of the last round that it was in."""
     last_node_rank: int = 0
+
+    @staticmethod
+    def proof_for(controller: str, token: str) -> str:
+        return hmac.new(token.encode(), f"Hello {controller}".encode(), "sha256").hexdigest()
 
 
 @dataclass(frozen=True)

@@ -13,23 +13,24 @@ from ..core.text import clip, redact
 from ..errors import BlobStoreError, DamageReported
 from . import stacks
 
+# torch's older backend for NCCL names an error's code. The newer one has NCCL's text for it, and then its last error.
+_NCCL = r"NCCL (error|communicator|Async Error|Last Error|\w+ failed)|nccl\w+Error"
 # What only torch's transports say. A user's own "Connection reset by peer" is the user's.
-_TRANSPORT = re.compile(
-    r"gloo/|Gloo connectFullMesh|monitoredBarrier|ProcessGroupGloo|NCCL (error|communicator|op)|nccl\w+Error"
-)
-_TIMED_OUT = re.compile(r"timed out (?!connecting)|timeout|failed to pass monitoredBarrier", re.IGNORECASE)
+_TRANSPORT = re.compile(rf"gloo/|Gloo connectFullMesh|monitoredBarrier|ProcessGroupGloo|NCCL op|{_NCCL}")
+_TIMED_OUT = re.compile(r"timed out(?! connecting)|timeout|failed to pass monitoredBarrier", re.IGNORECASE)
 _PEER_GONE = re.compile(
     r"closed by peer|reset by peer|connection (was likely )?closed|socket (unexpectedly )?closed|connection refused"
     r"|broken pipe|read error|failed to recv|remote process exited|ncclRemoteError|communicator was aborted",
     re.IGNORECASE,
 )
 _HARDWARE = re.compile(
-    r"NCCL (error|communicator)|nccl\w+Error|uncorrectable (ECC|NVLink)|fallen off the bus|busy or unavailable"
+    rf"{_NCCL}|uncorrectable (ECC|NVLink)|fallen off the bus|busy or unavailable"
     r"|CUDA error: (unspecified launch failure|unknown error|system not yet initialized)|CUDA unknown error"
 )
 # NCCL reports these as it does a broken device.
 _USERS_OWN = re.compile(
     r"Duplicate GPU detected|out of memory|Failed to CUDA (host )?[cm]?alloc|ncclInvalid(Usage|Argument)"
+    r"|NCCL[^\n]*: invalid (usage|argument)"
 )
 _LOADER_KILLED = re.compile(r"DataLoader worker \(pid[^)]*\)[^\n]*(killed by signal|exited unexpectedly)")
 _MOST_LINES = 30

@@ -74,7 +74,7 @@ class Advisor:
             ]
         if "No space left on device" in said:
             return [line for folder in (SHM_PATH, tempfile.gettempdir()) for line in _fillers(folder)]
-        if "Duplicate GPU detected" in said:
+        if "Duplicate GPU detected" in said or "Multiple Ranks are using the same GPU" in said:
             return [
                 "Two ranks use one GPU. Call torch.cuda.set_device(int(os.environ['LOCAL_RANK'])) before the first "
                 f"collective, and have a GPU for each of nproc_per_node={self._config.nproc_per_node!r}."

@@ -17,6 +17,8 @@ from ..spec.pod import SHM_PATH
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
+RDMA_DEVICES = Path("/dev/infiniband")
+RDMA_CLASS = Path("/sys/class/infiniband_verbs")
 # cgroup v1 has no word for "none", only a very large number.
 _NO_LIMIT = 2**60
 
@@ -31,6 +33,11 @@ def shared_memory(path: str = SHM_PATH) -> Usage | None:
         return Usage(*shutil.disk_usage(path)[:2])
     except OSError:
         return None
+
+
+def rdma_drivers() -> list[str]:
+    """Returns the name of the kernel's driver for each RDMA device that this container has been given."""
+    return [(RDMA_CLASS / device.name / "device/driver").resolve().name for device in RDMA_DEVICES.glob("uverbs*")]
 
 
 def largest_files(folder: str) -> list[tuple[int, str]]:

@@ -125,6 +125,7 @@ class Trainings:
 
     def claim(self, callback: object) -> Training:
         """Returns the training that this callback is about to take part in."""
+        saving.refuse_other_launcher("FlyteCheckpoint")
         if saving.current and self.is_claimed and self._callback is not callback:
             raise RuntimeError(_ONE_TRAINING)
         self._callback = callback if saving.current else None

@@ -352,6 +352,15 @@ def enter(
     return current
 
 
+def refuse_other_launcher(caller: str) -> None:
+    """It is for a caller that would store nothing, though it runs as a rank in a Flyte pod, and so surely means to."""
+    if not current and "FLYTE_INTERNAL_EXECUTION_ID" in os.environ and "RANK" in os.environ:
+        raise RuntimeError(
+            f"{caller} would store nothing, as this plugin has not started this process. Give the task this plugin's "
+            "config, and not the stock one. For example: from flytekitplugins.torchelastic import Elastic"
+        )
+
+
 def whole_number(function: str, value: Any, field: str = "step", example: int = 100, least: int | None = None) -> int:
     try:
         number = int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
@@ -398,6 +407,7 @@ def save_checkpoint(
     step = whole_number("save_checkpoint", step)
     if current:
         return current.save(state, step, tag, series)
+    refuse_other_launcher("save_checkpoint")
     say_once("save_checkpoint() is called outside an elastic task, so it stores nothing.")
     done: Future[Any] = Future()
     done.set_result(None)

@@ -53,6 +53,7 @@ class Run:
         self._is_loss_partial = False
         """Whether the next logged loss, and any other mean beside it, lacks some steps from before the resume."""
         self._place = Place()
+        self._is_planned = False
         self._wanted_batch = self._keep_global_batch()
         stack.enter_context(wrapped(trainer, "set_initial_training_values", self._plan))
         stack.enter_context(wrapped(trainer.callback_handler, "on_train_begin", self._begin))
@@ -91,13 +92,15 @@ class Run:
         )
         if saved := self._saved:
             self._place = self._find_place(saved)
-            is_unchanged = saved.position and saved.position.samples_a_batch == shape.samples_a_batch
-            if shape.batches_an_epoch is not None and args.max_steps > 0:
-                epochs = placing.epochs_for(self._place, saved.step, shape, max_steps)
-            elif saved.is_own and is_unchanged and saved.position and saved.position.global_batch == shape.global_batch:
-                max_steps = saved.state["max_steps"] if args.max_steps <= 0 else max_steps
-            elif args.max_steps <= 0 and not args.ignore_data_skip:
+            batch_before = saved.position and (saved.position.samples_a_batch, saved.position.global_batch)
+            if args.max_steps > 0:
+                is_stream = shape.batches_an_epoch is None
+                epochs = epochs if is_stream else placing.epochs_for(self._place, saved.step, shape, max_steps)
+            elif saved.is_own and batch_before == (shape.samples_a_batch, shape.global_batch):
+                max_steps = saved.state["max_steps"]
+            elif not args.ignore_data_skip:
                 max_steps = placing.last_step(self._place, saved.step, shape, max_steps)
+        self._is_planned = True
         return epochs, steps_an_epoch, *others, max_steps
 
     def _find_place(self, saved: SavedRun) -> Place:
@@ -119,7 +122,7 @@ class Run:
     def _begin(self, original: Callable[..., Any], args: Any, state: Any, control: Any, **named: Any) -> Any:
         """It comes round all callbacks' `on_train_begin`, since those may change weights and draw random numbers."""
         trainer = self._trainer
-        if not hasattr(self, "_shape"):
+        if not self._is_planned:
             raise UnsupportedVersionError.of("transformers", "FlyteCheckpoint cannot follow this Trainer's loop")
         self._trainings.begin(self._training, state.global_step, may_begin_anew=self._is_attached)
         ranks.note_timeout(args.ddp_timeout, "TrainingArguments(ddp_timeout=600)")
