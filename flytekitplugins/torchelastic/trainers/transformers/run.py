@@ -140,7 +140,8 @@ class Run:
             self._go_on(self._saved, state, control)
         handler = signal.getsignal(signal.SIGTERM)
         if handler is signal.SIG_DFL:
-            self._stack.callback(ranks.set_sigterm_handler, handler)
+            # After a stop it stays, or a SIGTERM could end the rank while the program's own clean-up runs.
+            self._stack.push(lambda error, *_: None if error else ranks.set_sigterm_handler(handler))
         # The timer of Transformers' own handler would stop each rank at another step.
         ranks.only_note_sigterm(None if getattr(args, "enable_jit_checkpoint", False) else handler)
         if should_stop():
