@@ -146,6 +146,22 @@ def test_misuse_fails_the_task_though_nobody_looks_at_the_future(saving, call, m
         saving(call, "None", nnodes=2, nproc_per_node=2)()
 
 
+def test_a_folders_files_are_copied_side_by_side(saving, tmp_path):
+    body = """
+        import threading
+        from flytekitplugins.torchelastic.checkpoint.writing import Writer
+
+        copy, together = Writer._copy_file, threading.Barrier(4, timeout=60)
+        Writer._copy_file = lambda *arguments: (together.wait(), copy(*arguments))[1]
+        (own := Path(folder, "own")).mkdir()
+        for number in range(4):
+            (own / str(number)).write_text(str(number % 3))
+        copied = save_checkpoint(own, 1).result().download()
+        return "".join((copied / str(number)).read_text() for number in range(4))
+        """
+    assert saving(body, "str", "folder: str")(folder=str(tmp_path)) == "0120"
+
+
 def test_a_failed_upload_is_tried_again_and_never_passes_for_a_checkpoint(saving, mocker, capfd):
     from flytekitplugins.torchelastic.core.blobs import Blobs
     from flytekitplugins.torchelastic.errors import BlobStoreError

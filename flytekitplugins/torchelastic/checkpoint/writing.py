@@ -12,6 +12,7 @@ import math
 import os
 import uuid
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,6 +33,7 @@ from .tensors import as_bytes
 _SMALL = 2**16
 _LEAST_FILE = 2**25
 _FILES_A_RANK = 64
+_COPIES_AT_ONCE = 8
 # torch.save's archive round each item.
 _OVERHEAD = 2**12
 
@@ -161,11 +163,15 @@ class Writer:
                     f"save_checkpoint: {os.fspath(folder)} does not exist. A rank with nothing to add passes None."
                 )
             found = folders.listing_of(source)
-            copy_once = functools.cache(functools.partial(self._copy_file, checkpoint))
+            sources = list(dict.fromkeys(file.resolve() for file in found.files.values()))
+            with ThreadPoolExecutor(_COPIES_AT_ONCE, "elastic-copy") as pool:
+                copies = dict(
+                    zip(sources, pool.map(functools.partial(self._copy_file, checkpoint), sources), strict=True)
+                )
             # A single file is "." to itself.
             names = {path: os.path.basename(folder) if path == "." else path for path in found.files}
             manifest = Manifest(
-                files={names[path]: copy_once(file.resolve()) for path, file in found.files.items()},
+                files={names[path]: copies[file.resolve()] for path, file in found.files.items()},
                 executables=[names[path] for path in found.executables],
                 empty_folders=found.empty_folders,
             )

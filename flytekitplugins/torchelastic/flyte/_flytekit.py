@@ -139,6 +139,10 @@ def write_deck(name: str, params: Any) -> None:
     from flytekit.deck.deck import _output_deck
 
     _output_deck(name, params)
+    # flytekit times each upload, and a long job would fill its Timeline with those of the deck itself.
+    rows = FlyteContextManager.current_context().user_space_params.timeline_deck.time_info
+    for row in [row for row in rows if row["Name"].endswith("/deck.html")]:
+        rows.remove(row)
 
 
 def write_local_deck(params: Any) -> None:
