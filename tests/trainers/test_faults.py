@@ -60,6 +60,7 @@ def test_a_best_model_that_is_lost_never_lends_its_name_to_an_older_one(training
 def test_nan_is_not_stored_and_costs_a_restart(training, capfd):
     assert training("scores=[5, 4, 3, 2, 1], nan_at=3", nproc_per_node=2, max_restarts=1) == [5, 5]
     log = capfd.readouterr().err
+    assert "nothing is stored" not in log
     assert "FloatingPointError" in log and "other has turned NaN" in log and "good checkpoint is that of step 2" in log
 
 

@@ -71,6 +71,11 @@ def is_scalar(value: Any) -> bool:
     return type(value) in _SCALARS
 
 
+def packages_of(value: Any) -> set[str]:
+    """Returns the top-level packages of its class and that class's bases, which takes no import of them."""
+    return {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
+
+
 def has_state_methods(value: Any) -> bool:
     return all(callable(getattr(type(value), name, None)) for name in _STATE_METHODS)
 

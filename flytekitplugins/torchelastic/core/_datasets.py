@@ -7,7 +7,3 @@ from typing import Any
 
 def is_split_by_node(stream: Any) -> bool:
     return getattr(stream, "_distributed", None) is not None
-
-
-def is_hugging_faces(data: Any) -> bool:
-    return any(kind.__module__.partition(".")[0] == "datasets" for kind in type(data).__mro__)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..checkpoint import state as states
 from ..checkpoint.objects import generators
+from ..worker.checkpoints.random_states import on_the_host
 from . import ranks
 from .batches import LaterSamples
 
@@ -16,10 +16,9 @@ _OWN = "generators"
 
 
 def _named(own: Sequence[Any]) -> dict[str | int, Any]:
-    import numpy.random
     import torch
 
-    named: dict[str | int, Any] = {"python": random, "numpy": numpy.random, "torch": torch.default_generator}
+    named: dict[str | int, Any] = dict(on_the_host().items())
     if torch.cuda.is_initialized():
         named["cuda"] = torch.cuda.default_generators[torch.cuda.current_device()]
     return named | dict(enumerate(own))

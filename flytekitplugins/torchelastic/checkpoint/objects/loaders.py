@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from ...core import _datasets, _torch
+from .. import state as states
 
 PARTS_KEY = "elastic_loader_parts"
 """Marks the state of an `ElasticLoader`. Its other keys are the numbers of the parts that the rank had."""
@@ -21,12 +22,15 @@ def is_torchdatas_state(keys: Collection[Any]) -> bool:
     return _torch.TORCHDATA_STATE_KEY in keys
 
 
+def is_hugging_faces(data: Any) -> bool:
+    return "datasets" in states.packages_of(data)
+
+
 def counts_for_one_rank(value: Any) -> bool:
     """Whether it is torchdata's loader, or a Hugging Face stream that has been split by node."""
-    if _datasets.is_hugging_faces(value):
+    if is_hugging_faces(value):
         return _datasets.is_split_by_node(value)
-    packages = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
-    return "torchdata" in packages and hasattr(value, "next_iter_state")
+    return "torchdata" in states.packages_of(value) and hasattr(value, "next_iter_state")
 
 
 def keeps_its_place(loader: Any) -> bool:

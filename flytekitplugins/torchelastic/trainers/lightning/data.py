@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
+from ...checkpoint import state as states
 from ...worker.loader import ElasticLoader
 from ...worker.sampler import ElasticSampler
 from .. import batches, random_states, ranks
@@ -87,10 +88,10 @@ class Data:
     def _make_loaders(self, original: Callable[[], None]) -> None:
         """Each epoch begins with this, whether or not new ones are due."""
         before = self._loop.loaded_at[0] if self._loop.loaders else None
-        states = random_states.capture()
+        at_start = random_states.capture()
         original()
         if self._loop.loaded_at[0] != before:
-            self._at_loaders_start = states
+            self._at_loaders_start = at_start
             self.generators = random_states.of_loaders(self._loop.loaders)
         self.note_epochs_start()
 
@@ -124,8 +125,7 @@ class Data:
 
     @staticmethod
     def _check_stream(loader: Any) -> None:
-        packages = {kind.__module__.partition(".")[0] for kind in type(loader).__mro__}
-        if not (_is_elastic(loader) or packages.intersection(_ELASTIC_LIBRARIES)):
+        if not (_is_elastic(loader) or states.packages_of(loader).intersection(_ELASTIC_LIBRARIES)):
             raise batches.refusal_of_stream(
                 f"each rank reads the stream {type(getattr(loader, 'dataset', loader)).__name__} by itself",
                 "Give fit() an ElasticLoader or an indexed data set",

@@ -78,21 +78,28 @@ class Fit:
         self._since_load: Assignments | None = None
         stack.callback(trainings.leave)
         start = self._training.start
-        if start and (start.is_own or is_attached):
+        if start and self._must_resume:
             # Some strategies make the loaders before they load.
             self._data.saved = SavedRecords.read(start, trainer)
         allow_loading(trainer, start, stack)
         stack.enter_context(_private.wrapping_load(trainer, self._load))
 
+    @property
+    def _must_resume(self) -> bool:
+        """Whether the training's start is loaded, whatever path `fit` has been given."""
+        start = self._training.start
+        return start is not None and (start.is_own or self._is_attached)
+
     def _load(self, original: Callable[..., None], path: Any, *rest: Any, **named: Any) -> None:
         """The job's own checkpoint wins over the one that `fit` has been given."""
         start = self._training.start
         self._since_load = self._since_load or Assignments(self._trainer)
-        if start and not self._resume and (start.is_own or self._is_attached or is_file_of(start, path)):
-            self._data.saved = SavedRecords.read(start, self._trainer)
-            original(str(start.folder / RESUME_FILE))
-        else:
+        if not start or self._resume or not (self._must_resume or is_file_of(start, path)):
             original(path, *rest, **named)
+            return
+        if not self._must_resume:
+            self._data.saved = SavedRecords.read(start, self._trainer)
+        original(str(start.folder / RESUME_FILE))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         trainer = self._trainer

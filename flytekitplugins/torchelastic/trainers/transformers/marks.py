@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from ...checkpoint import state as states
 from ...checkpoint.digests import tensor_digest
-from ...core import _datasets
+from ...checkpoint.objects.loaders import is_hugging_faces
 from ...core.checksums import digest
 from ...core.log import log
 from .. import random_states
@@ -104,7 +104,7 @@ class Samples:
 
     def _way_back(self) -> Callable[[], Iterator[Any]]:
         """Returns a function that begins the pass again, after a seek that has failed."""
-        state = None if _datasets.is_hugging_faces(self.dataset) else self._state()
+        state = None if is_hugging_faces(self.dataset) else self._state()
         random = random_states.capture()
 
         def restart() -> Iterator[Any]:
@@ -125,7 +125,7 @@ class Samples:
             return None
         if list(map(_digest, first)) != mark.next_digests:
             return None
-        if _datasets.is_hugging_faces(self.dataset):
+        if is_hugging_faces(self.dataset):
             # Or it could begin later passes there too.
             self.dataset.load_state_dict(None)
         self._count = mark.samples

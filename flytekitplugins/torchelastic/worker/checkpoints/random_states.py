@@ -19,7 +19,7 @@ _asides = 0
 """Above 0 while the generators have the states of a stream's part, and not the rank's."""
 
 
-def _on_the_host() -> dict[str, Any]:
+def on_the_host() -> dict[str, Any]:
     import numpy.random
     import torch
 
@@ -27,26 +27,26 @@ def _on_the_host() -> dict[str, Any]:
 
 
 def note_start() -> None:
-    _at_start.update({name: generators.digest_of(each) for name, each in _on_the_host().items()})
+    _at_start.update({name: generators.digest_of(each) for name, each in on_the_host().items()})
 
 
 def digest_of_torch() -> str:
     """It changes whenever torch draws a number, on the host or on the current GPU."""
-    found = {"torch": _on_the_host()["torch"], **_of_the_gpu({})}
+    found = {"torch": on_the_host()["torch"], **_of_the_gpu({})}
     return " ".join(map(generators.digest_of, found.values()))
 
 
 def host_states() -> dict[str, Any]:
-    return {name: generators.state_of(each) for name, each in _on_the_host().items()}
+    return {name: generators.state_of(each) for name, each in on_the_host().items()}
 
 
 def set_host_states(found: Mapping[str, Any]) -> None:
-    for name, generator in _on_the_host().items():
+    for name, generator in on_the_host().items():
         generators.set_state(generator, found[name])
 
 
 def seed_host(words: str) -> None:
-    for generator in _on_the_host().values():
+    for generator in on_the_host().values():
         generators.seed(generator, words)
 
 
@@ -54,7 +54,7 @@ def seed_host(words: str) -> None:
 def set_aside() -> Iterator[None]:
     """What the block seeds or draws leaves the rank's states as they were. `torch.manual_seed` seeds the GPU too."""
     global _asides
-    before = [(each, generators.state_of(each)) for each in (_on_the_host() | _of_the_gpu({})).values()]
+    before = [(each, generators.state_of(each)) for each in (on_the_host() | _of_the_gpu({})).values()]
     _asides += 1
     try:
         yield
@@ -106,7 +106,7 @@ class RandomStates:
         self._fresh = {name: generators.digest_of(each) for name, each in self._generators().items()}
 
     def _generators(self) -> dict[str, Any]:
-        return _on_the_host() | _of_the_gpu(self._state)
+        return on_the_host() | _of_the_gpu(self._state)
 
     def to_save(self) -> dict[str, bytes | None]:
         """One that the program has never seeded or used says nothing, and would make the ranks' files differ."""
