@@ -36,6 +36,9 @@ class Audit:
         """By save, these have the names of its files, and the save of its series that it goes on from."""
         self.newest_held, self.held_before, self.latest_round = {}, {}, None
         """By series, these have the newest held checkpoint now, and as the latest round was prepared."""
+        self.newest_copied, self.copied_before = {}, {}
+        """These have the newest checkpoint that was said to be copied, likewise."""
+        self.ever_copied = set()
         self._is_announced, self.lost_by_leaving = True, []
         self.uploads_to_fail = collections.Counter()
         self.damaged = bucket.damaged
@@ -94,6 +97,7 @@ class Audit:
     def prepare_round(self, round_id):
         # A round that nobody has heard of may have voided them.
         self.held_before = dict(self.newest_held) if self._is_announced else {}
+        self.copied_before = dict(self.newest_copied) if self._is_announced else {}
         self.latest_round, self._is_announced = round_id, False
 
     def note(self, settled):
@@ -108,10 +112,23 @@ class Audit:
         if settled.round_id != self.latest_round:
             return
         if not self._is_announced:
-            self._is_announced, self.newest_held = True, {}
+            self._is_announced, self.newest_held, self.newest_copied = True, {}, {}
+        for held in (*settled.held, *settled.backups):
+            if held.is_copied:
+                self._note_copied(held.checkpoint)
         for checkpoint in (held.checkpoint for held in settled.held if not held.error):
             if age(checkpoint) >= age(self.newest_held.get(checkpoint.series, checkpoint)):
                 self.newest_held[checkpoint.series] = checkpoint
+
+    def _note_copied(self, checkpoint):
+        save = checkpoint.save
+        if age(checkpoint) >= age(self.newest_copied.get(checkpoint.series, checkpoint)):
+            self.newest_copied[checkpoint.series] = checkpoint
+        if save not in self.ever_copied:
+            self.ever_copied.add(save)
+            copies = collections.Counter(name for node in self.nodes for name in node.ever_had[save])
+            if min(copies[name] for name in self.files[save]) < 2:
+                self.findings.append("a save counts as copied, though one node alone has had some of its files")
 
     def unstored(self):
         """Returns the newest held checkpoint of each series, unless it is stored or has failed."""
@@ -164,6 +181,11 @@ class Audit:
             base = newest_of(settled, series)
             if self._is_on(nodes, held) and (not base or age(base) < age(held)):
                 self.findings.append("a round starts behind the newest checkpoint that is whole on its nodes")
+        # What was copied has been on two nodes, so this holds after the loss of any one.
+        for series, copied in {} if is_blameless else self.copied_before.items():
+            base = newest_of(settled, series)
+            if self._is_on(nodes, copied) and (not base or age(base) < age(copied)):
+                self.findings.append("a round starts behind the newest save that was copied")
 
     def confirm(self, stored):
         if stored not in self._order:

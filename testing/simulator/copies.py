@@ -4,6 +4,7 @@ import asyncio
 import collections
 
 from flytekitplugins.torchelastic.agent.checkpoints.copy_keeper import FinishedCopy
+from flytekitplugins.torchelastic.protocol.messages import Fetched
 from flytekitplugins.torchelastic.storage.retry import retrying
 
 
@@ -17,7 +18,7 @@ class Copies:
         """By save, these have the files that the node's own ranks have written, and the series."""
         self._parts, self._gathered = {}, {}
         """By save, these have the node's part of the list of files, and what its ranks have gathered of the whole."""
-        self._token = None
+        self._token, self._copied_to_it = None, set()
         audit.nodes.append(self)
         self.port = len(audit.nodes)
 
@@ -26,6 +27,10 @@ class Copies:
     @property
     def saves(self):
         return list(self._files)
+
+    def of_neighbour(self):
+        """Returns the saves of which the node has been told to fetch its neighbour's files."""
+        return self._copied_to_it & self._files.keys()
 
     def write(self, save, series, names):
         self._written[save], self.series[save] = names, series
@@ -93,8 +98,17 @@ class Copies:
             raise PermissionError("the upload was refused")
         return [name for name in order.checksums if name not in names]
 
-    async def fetch(self, save, names, peers):
-        await asyncio.sleep(3 if self._workload.are_peers_blocked else 0.2)
-        arrived = sorted(self.served_by(peers, save).intersection(names))
-        self.add(save, arrived)
-        return arrived
+    async def fetch(self, order, peers):
+        workload = self._workload
+        is_blocked, is_copy = workload.are_peers_blocked, order.room is not None
+        seconds = self._audit.chance.choice(workload.copy_seconds) if is_copy else 0.2
+        has_no_room = is_copy and not workload.has_room and workload.is_sharded
+        names = [] if has_no_room else order.files
+        self._copied_to_it |= {order.save} if is_copy and names else set()
+        await asyncio.sleep(3 if is_blocked else 0)
+        # The files arrive one by one, so that a loss may leave a part of them.
+        for name in names:
+            await asyncio.sleep(seconds / len(names))
+            self.add(order.save, self.served_by(peers, order.save) & {name})
+        arrived = [name for name in names if name in self._files.get(order.save, ())]
+        return Fetched(order.number, order.save, arrived, 0 if has_no_room else None)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from flytekitplugins.torchelastic.controller.checkpoints.neighbours import MOST_OF_NEIGHBOUR, MOST_OWN
 from flytekitplugins.torchelastic.protocol.messages import Awaited, Damaged, InUse, NoMoreSaves, Peers, Settled
 from flytekitplugins.torchelastic.protocol.records.checkpoints import RankSave, number_in_round, save_id
 from flytekitplugins.torchelastic.worker.checkpoints.waiting import held_in_the_way
@@ -20,6 +21,10 @@ class Workload:
     are_peers_blocked: bool = False
     upload_seconds: tuple = (0.1, 0.1, 2)
     """Each upload takes one of these times, chosen by chance."""
+    copy_seconds: tuple = (0.2,)
+    """Each copy to a neighbour takes one of these times."""
+    has_room: bool = True
+    """Whether a node has room for its neighbour's shards."""
     data_files: int = 0
     """Each rank has so many files beside its manifest, if the state is sharded."""
     series_each_save: bool = False
@@ -123,10 +128,17 @@ class SavingRanks:
             self._node_saves.hear_rank(rank, SaveCopied(number, RankSave(rank, number, tag, manifest, series=series)))
 
     def _check_memory(self, series):
-        self.copies.series |= {held.checkpoint.save: held.checkpoint.series for held in self.settled.held}
+        known = [*self.settled.held, *self.settled.backups]
+        self.copies.series |= {held.checkpoint.save: held.checkpoint.series for held in known}
         series_of_copies = [self.copies.series.get(save) for save in self.copies.saves]
         # A copy whose upload has failed stays while ranks may read it.
         has_failed = any(held.error for held in self.settled.held)
-        if series_of_copies.count(series) > (2 if self._stores_every_save and not has_failed else 3):
+        most = MOST_OWN if not self._stores_every_save else 3 if has_failed else 2
+        if series_of_copies.count(series) > most:
             self._audit.findings.append("a node has too many copies")
+        if (
+            len([save for save in self.copies.of_neighbour() if self.copies.series.get(save) == series])
+            > MOST_OF_NEIGHBOUR
+        ):
+            self._audit.findings.append("a node has too many of its neighbour's copies")
         self._audit.most_series = max(self._audit.most_series, len(set(series_of_copies)))

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from unittest import mock
 
 from flytekitplugins.torchelastic.controller.job_state import JobState
@@ -106,6 +106,13 @@ class Scenario:
         if chance.random() < 0.3:
             self.start_up, self.has_handler = chance.choice([1, 10]), chance.random() < 0.5
         self.setup = chance.choice([0, 0, 0, 4, 25])
+        copy_seconds = chance.choice([(0.2,), (0.2, 3), (2, 7, 12)])
+        self.workload = replace(self.workload, copy_seconds=copy_seconds, has_room=chance.random() < 0.9)
+        if self.options["upload_interval"] is not None and chance.random() < 0.4:
+            # Two nodes go at once, or the second during the takeover or the round's start that follows the first.
+            moment = chance.uniform(15, 45)
+            for node, delay in zip(chance.sample(range(self.high), 2), (0, chance.choice([0, 0.1, 1, 4])), strict=True):
+                self.faults.append(Fault(moment + delay, chance.choice(["kill", "kill", "crash", "preempt"]), node))
 
     def start(self):
         world = World(self.seed, 200_000 * self.high, self.latency, self.is_atomic)

@@ -150,7 +150,7 @@ class Server:
         self._connections[agent] = connection
         message: Message | None = await self._await_hello(agent, connection)
         if isinstance(message, Hello):
-            self._checkpointing.admit(agent, message.node.name, connection.peer)
+            self._checkpointing.admit(agent, message.node, connection.peer)
             while message:
                 self._checkpointing.take(agent, message)
                 self._compile_caches.hear(agent, message)

@@ -20,6 +20,7 @@ CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 RDMA_DEVICES = Path("/dev/infiniband")
 RDMA_CLASS = Path("/sys/class/infiniband_verbs")
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 # cgroup v1 has no word for "none", only a very large number.
 _NO_LIMIT = 2**60
 
@@ -32,6 +33,14 @@ class Usage(NamedTuple):
 def shared_memory(path: str = SHM_PATH) -> Usage | None:
     try:
         return Usage(*shutil.disk_usage(path)[:2])
+    except OSError:
+        return None
+
+
+def boot_id() -> str | None:
+    """Returns the running kernel's id, which all of a machine's containers share."""
+    try:
+        return _BOOT_ID.read_text().strip()
     except OSError:
         return None
 

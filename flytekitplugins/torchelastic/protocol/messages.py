@@ -297,14 +297,20 @@ class Settled(Message):
     stored_copies: list[str] = field(default_factory=list)
     """The nodes keep their copies of these stored saves, which a resume most likely reads."""
     outcome: SaveOutcome | None = None
+    backups: list[HeldCheckpoint] = field(default_factory=list)
+    """The nodes keep these older ones for the loss of a node. No rank is given one."""
 
     def find(self, save: str) -> HeldCheckpoint | None:
         return next((candidate for candidate in self.held if candidate.checkpoint.save == save), None)
 
+    def holds(self, save: str) -> bool:
+        """Whether the save is held, be it only as a backup."""
+        return any(held.checkpoint.save == save for held in (*self.held, *self.backups))
+
     def needs(self, save: str) -> bool:
         """Whether the nodes must keep their copies of this save."""
         is_under_way = number_in_round(save, self.round_id) > self.number
-        return is_under_way or save in self.stored_copies or self.find(save) is not None
+        return is_under_way or save in self.stored_copies or self.holds(save)
 
 
 @dataclass(frozen=True)
@@ -353,24 +359,33 @@ class Uploaded(Message):
     """These are the files of which the node has no intact copy after all."""
 
 
-# The handover of a leaving node's files.
+# Copies to a neighbour, and the handover of a leaving node's files.
 
 
 @dataclass(frozen=True)
 class Fetch(Message):
-    """The controller has an agent fetch files that are only on leaving nodes. The agent answers with `Fetched`."""
+    """The controller has an agent fetch files from other nodes. The agent answers with `Fetched`."""
 
+    number: int
     save: str
     files: list[str]
     peers: list[Peer]
+    room: int | None = None
+    """A neighbour takes large files only if checkpoints may have so many bytes of its memory, and uses no disk.
+
+    This is None in a handover, which takes the files in any case.
+    """
 
 
 @dataclass(frozen=True)
 class Fetched(Message):
-    """An agent tells the controller which files of its latest `Fetch` have arrived."""
+    """An agent tells the controller which files of the `Fetch` of this number have arrived."""
 
+    number: int
     save: str
     files: list[str]
+    room: int | None = None
+    """This is the room that the node has, if it has left files out for lack of it."""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,16 +11,17 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ...checkpoint.save import nan
 from ...checkpoint.tiers.copies import GATHERED_LIST, OWN_LIST, CopyFolders
-from ...checkpoint.tiers.peers import STREAMS, PeerFiles
+from ...checkpoint.tiers.neighbours_files import NeighboursFiles
 from ...core.log import log
 from ...protocol.file_lists import FileList
-from ...protocol.messages import Peers, Settled, Upload
+from ...protocol.messages import Fetch, Fetched, Peers, Settled, Upload
 from ...protocol.records.checkpoints import NanSearch
 from ...protocol.settings import Settings
 from ...storage import checksums
 from ...storage.blobs import Blobs
 from ...storage.clients import files_at_once
 from ...storage.retry import retrying
+from .fetching import FileFetcher
 from .peer_server import PeerServer
 
 _T = TypeVar("_T")
@@ -62,8 +62,8 @@ class CopyKeeper(Protocol):
     async def upload(self, order: Upload) -> list[str]:
         """Uploads the order's files, and returns those of which the node has no intact copy."""
 
-    async def fetch(self, save: str, names: list[str], peers: Peers) -> list[str]:
-        """Fetches these files from the peers, and returns those that have arrived."""
+    async def fetch(self, order: Fetch, peers: Peers) -> Fetched:
+        """Fetches the order's files from these peers, as far as it can."""
 
 
 class RealCopyKeeper:
@@ -76,7 +76,9 @@ class RealCopyKeeper:
         self.server = PeerServer(copies, settings.is_on_one_machine) if settings.max_nodes > 1 else None
         # Uploads do not take the event loop's own threads, which the job state needs meanwhile.
         self._upload_threads = ThreadPoolExecutor(files_at_once(), "elastic-upload")
-        self._fetch_thread = ThreadPoolExecutor(1, "elastic-fetch")
+        self._neighbours_files = NeighboursFiles(copies)
+        self._fetcher = FileFetcher(copies, self._neighbours_files)
+        self._round_id = ""
         # There is only one, so that copies are listed and removed in the order that was asked for.
         self._copies_thread = ThreadPoolExecutor(1, "elastic-copies")
         self._uploading: list[str] = []
@@ -129,12 +131,24 @@ class RealCopyKeeper:
         return await self._in_order(self._copies.read_list, save, GATHERED_LIST)
 
     async def retire(self, settled: Settled) -> None:
-        # While nothing is being uploaded, that copy's memory waits for the next time that something is.
-        keeps_two = self._settings.upload_interval is not None and len(settled.held) + len(settled.stored_copies) < 2
         try:
-            await self._in_order(self._copies.retire, settled.needs, 2 if keeps_two else 1, self._uploading)
+            await self._in_order(self._retire, settled)
         except OSError as error:
             log.warning("An outdated copy of a checkpoint was not removed: %s", error)
+
+    def _retire(self, settled: Settled) -> None:
+        if settled.round_id != self._round_id:
+            # The next round may have other shards, or no neighbour.
+            self._round_id = settled.round_id
+            self._neighbours_files.expect({})
+        # While nothing is being uploaded, that copy's memory waits for the next time that something is.
+        needed = len(settled.held) + len(settled.backups) + len(settled.stored_copies)
+        self._copies.retire(
+            lambda save: settled.needs(save) or save in self._fetcher.busy,
+            2 if self._settings.upload_interval is not None and needed < 2 else 1,
+            self._uploading,
+            lambda save: self._neighbours_files.take_back(save, may_reuse=save not in self._uploading),
+        )
 
     def _put(self, order: Upload, name: str, is_given_up: threading.Event) -> bool:
         """Uploads one file, and returns whether the node had an intact copy of it."""
@@ -170,40 +184,12 @@ class RealCopyKeeper:
                 task.cancel()
         return lacking
 
-    async def fetch(self, save: str, names: list[str], peers: Peers) -> list[str]:
-        is_given_up = threading.Event()
-        try:
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._fetch_thread, self._fetch, save, names, peers, is_given_up)
-        except OSError as error:
-            log.warning("The files of a node that is leaving could not be taken over: %s", error)
-            return []
-        finally:
-            is_given_up.set()
-
-    def _fetch(self, save: str, names: list[str], peers: Peers, is_given_up: threading.Event) -> list[str]:
-        # A blocked port is reported by the next round's ranks, once for the whole job.
-        source = PeerFiles(peers, lambda *_: None, set())
-        copies = self._copies
-
-        def fetch_one(listed: FileList, name: str) -> bool:
-            if is_given_up.is_set():
-                return False
-            size = listed.files[name]
-            with contextlib.suppress(LookupError), copies.receiving(save, name, size) as draft:
-                if not source.get(save, name, draft, size, listed.checksums[name]):
-                    raise LookupError(name)
-            return copies.find(save, name) is not None
-
-        with copies.in_use(), ThreadPoolExecutor(STREAMS, "elastic-fetch") as pool:
-            if (listed := copies.read_list(save, OWN_LIST)) is None or not listed.files.keys() >= set(names):
-                raise FileNotFoundError("their list could not be written")
-            arrivals = list(pool.map(functools.partial(fetch_one, listed), names))
-        return [name for name, has_arrived in zip(names, arrivals, strict=True) if has_arrived]
+    async def fetch(self, order: Fetch, peers: Peers) -> Fetched:
+        return await self._fetcher.fetch(order, peers)
 
     def close(self) -> None:
         self._upload_threads.shutdown(wait=False, cancel_futures=True)
-        self._fetch_thread.shutdown(cancel_futures=True)
+        self._fetcher.close()
         self._copies_thread.shutdown()
         if self.server:
             self.server.close()

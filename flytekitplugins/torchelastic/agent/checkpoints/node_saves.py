@@ -6,6 +6,9 @@
 4. The controller sends `Settled`, so the save is held. The agent retires older copies, and tells the ranks (`_settle`).
 5. When the save is due, the controller sends `Upload`, and the agent answers with `Uploaded` (`_upload`).
 6. Another `Settled` says that the save is stored.
+
+With an `upload_interval`, the controller also sends `Listed` and `Fetch` after step 4, for the neighbour's files. The
+agent answers with `Fetched` (`_fetch`).
 """
 
 from __future__ import annotations
@@ -106,6 +109,8 @@ class NodeSaves:
         """These are done in turn: first the report of what the node holds, and then the controller's orders."""
         self._uploading = _Transfer(self._upload, connection.send)
         self._fetching = _Transfer(self._fetch, connection.send)
+        self._listing = asyncio.Lock()
+        """A `Holding` must not follow a `Fetched` whose files it lacks, since it replaces all that was said before."""
         self._forget_ranks()
         if self._optional_copies:
             self._copies.admit(token)
@@ -129,7 +134,7 @@ class NodeSaves:
         await self._changes.until(lambda: not self._ranks.has_news)
         self._forget_ranks()
         if self._file_lists:
-            self._connection.send(await self._holding(list(self._file_lists)))
+            await self._report_held(list(self._file_lists))
 
     @property
     def holds_unstored(self) -> bool:
@@ -236,7 +241,7 @@ class NodeSaves:
                 save = part.checkpoint.id
                 self._file_lists.setdefault(save, part.part(()))
                 await self._add_to_list(part, differing)
-                self._connection.send(await self._holding([save]))
+                await self._report_held([save])
             case Settled():
                 await self._settle(order)
             case Peers(nodes):
@@ -256,6 +261,10 @@ class NodeSaves:
             joined.add(part)
             await self._copies.keep_list(joined, differing)
 
+    async def _report_held(self, saves: list[str]) -> None:
+        async with self._listing:
+            self._connection.send(await self._holding(saves))
+
     async def _holding(self, saves: list[str]) -> Holding:
         """Returns which files the node has of these saves. Those that its ranks have fetched join its lists."""
         files = {save: await self._copies.files(save) for save in saves}
@@ -272,11 +281,11 @@ class NodeSaves:
         self._file_lists = {
             save: part
             for save, part in self._file_lists.items()
-            if settled.find(save) or number_in_round(save, settled.round_id) > settled.number
+            if settled.holds(save) or number_in_round(save, settled.round_id) > settled.number
         }
         if (upload := self._uploading.order) and all(held.address != upload.uri for held in settled.held):
             self._uploading.set_order(None)
-        if (fetch := self._fetching.order) and not settled.find(fetch.save):
+        if (fetch := self._fetching.order) and not settled.holds(fetch.save):
             self._fetching.set_order(None)
         await self._copies.retire(settled)
         # The ranks hear of it only now, since their next save takes the retired copy's memory.
@@ -291,8 +300,9 @@ class NodeSaves:
             return Uploaded(order.uri, redact(problem))
 
     async def _fetch(self, order: Fetch) -> Fetched:
-        peers = Peers(self._with_hosts(order.peers), self._token)
-        return Fetched(order.save, await self._copies.fetch(order.save, order.files, peers))
+        answer = await self._copies.fetch(order, Peers(self._with_hosts(order.peers), self._token))
+        async with self._listing:
+            return answer
 
     def _with_hosts(self, peers: list[Peer]) -> list[Peer]:
         return [peer.at(self._connection.peer) for peer in peers]

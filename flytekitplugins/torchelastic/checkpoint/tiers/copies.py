@@ -219,6 +219,10 @@ class CopyFolders:
         held = sum(status.st_size for status in self._in_memory())
         return held, held + min(shutil.disk_usage(self.memory).free, self.free_memory())
 
+    def room(self) -> int:
+        """Returns how many bytes the copies may take in memory, with those that they have."""
+        return int(SHARE * self._usage()[1]) if self.memory else 0
+
     def _reserve(self, marks: Path, size: int) -> bool:
         with locked(marks):
             file = marks / "allowance"
@@ -239,11 +243,19 @@ class CopyFolders:
         if self.memory:
             shutil.rmtree(self.memory / _RETIRED, ignore_errors=True)
 
-    def retire(self, is_needed: Callable[[str], bool], kept: int = 1, uploading: Collection[str] = ()) -> None:
+    def retire(
+        self,
+        is_needed: Callable[[str], bool],
+        kept: int = 1,
+        uploading: Collection[str] = (),
+        before_end: Callable[[str], None] = lambda _: None,
+    ) -> None:
         """Ends the copies that are not needed, unless any is being read. The memory of `kept` goes to later saves."""
         with contextlib.suppress(BlockingIOError, FileNotFoundError), locked(self.disk, fcntl.LOCK_EX | fcntl.LOCK_NB):
             self._take_back_needed(is_needed)
             outdated = [entry.name for entry in self.disk.iterdir() if entry.is_dir() and not is_needed(entry.name)]
+            for name in outdated:
+                before_end(name)
             if self.memory:
                 # An upload that has been given up may still be reading, and must not get a later save's bytes.
                 self._keep_for_reuse([name for name in outdated if name not in uploading], kept)

@@ -24,10 +24,10 @@ from .copies import OWN_LIST
 
 STREAMS = 4
 """A process fetches this many files at a time."""
+LEAST_SPEED = 2**20
+"""Below so many bytes a second, another peer or the blob store is likely to be quicker."""
 _CONNECT_TIMEOUT = 3.0
 _PATIENCE = 5.0
-# Below so many bytes a second, another peer or the blob store is likely to be quicker.
-_LEAST_SPEED = 2**20
 _BLOCK = 2**20
 _LISTINGS_AT_ONCE = 64
 _FAILURES = (OSError, http.client.HTTPException, ValueError)
@@ -45,8 +45,17 @@ class _PeerFailed(Exception):
 class PeerFiles:
     """Asks the peers for the files of one load. A peer that has been slow, gone or wrong is not asked again."""
 
-    def __init__(self, peers: Peers, warn: Callable[[str, str], None], unreachable: set[Peer]) -> None:
-        """It leaves the `unreachable` out, and adds to them."""
+    def __init__(
+        self,
+        peers: Peers,
+        warn: Callable[[str, str], None],
+        unreachable: set[Peer],
+        least_speed: int = LEAST_SPEED,
+        is_given_up: threading.Event | None = None,
+    ) -> None:
+        """It leaves the `unreachable` out, and adds to them. Once `is_given_up` is set, every transfer fails."""
+        self._least_speed = least_speed
+        self._is_given_up = is_given_up or threading.Event()
         self._token = peers.token
         self._unreachable = unreachable
         nodes = [peer for peer in peers.nodes if peer not in unreachable]
@@ -124,10 +133,13 @@ class PeerFiles:
             with contextlib.closing(self._connect(peer)) as connection:
                 connection.request("GET", address, headers={"Authorization": authorization(self._token, address)})
                 response = connection.getresponse()
-                deadline = time.monotonic() + _PATIENCE
+                since = time.monotonic()
+                received = 0
                 while response.status == http.client.OK and (block := response.read1(_BLOCK)):
-                    deadline += len(block) / _LEAST_SPEED
-                    if time.monotonic() > deadline:
+                    received += len(block)
+                    if self._is_given_up.is_set():
+                        raise _PeerFailed
+                    if received < (time.monotonic() - since - _PATIENCE) * self._least_speed:
                         raise TimeoutError
                     yield block
         except _FAILURES as error:

@@ -163,6 +163,7 @@ class SaveAssembler:
         """Lists the save on all nodes, so that none gives its last copy up before all could tell of this one."""
         file_list = self._file_list(name, saves, copies)
         held = self._listing = HeldSave(file_list, seconds=max(copy.seconds for copy in copies.values()))
+        held.written = {agent: sum(copy.files.values()) for agent, copy in copies.items()}
         async for agent in in_turns(sorted(self._present)):
             own = copies[agent].checksums
             differing = [name for name, checksum in own.items() if checksum != file_list.checksums[name]]
@@ -171,6 +172,7 @@ class SaveAssembler:
         self._listing = None
         for agent in held.files.keys() - self._present:
             held.forget(agent)
+        held.most_unique = max((held.size_of(held.only_on([agent])) for agent in held.files), default=0)
         return held
 
     def _file_list(self, name: str, saves: list[RankSave], copies: dict[int, Copied]) -> FileList:

@@ -1,9 +1,9 @@
-"""The controller's side of checkpoints: it joins their holding, storing and handing over, and tells the agents."""
+"""The controller's side of checkpoints: it joins the parts of this package, and tells the agents."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 
 from ...checkpoint.catalog.catalog import Catalog
 from ...core import text
@@ -28,14 +28,23 @@ from ...protocol.messages import (
     TookFallback,
     Uploaded,
 )
-from ...protocol.records.checkpoints import MOST_HELD, Fallback, HeldCheckpoint, Lineage, newest_of_each_series
-from ...protocol.records.nodes import Peer
+from ...protocol.records.checkpoints import (
+    MOST_HELD,
+    CheckpointRecord,
+    Fallback,
+    HeldCheckpoint,
+    Lineage,
+    newest_of_each_series,
+)
+from ...protocol.records.nodes import NodeInfo, Peer
 from ...protocol.settings import Settings
 from ..job_state import Owner
 from . import grace
 from .assembly import SaveAssembler
+from .fetches import Fetches
 from .handover import Handover
 from .holdings import HeldSave, Holder, Holdings
+from .neighbours import NeighbourCopier
 from .uploads import UploadScheduler
 
 
@@ -77,10 +86,14 @@ class CheckpointCoordinator:
             send=send,
             publish=self._publish,
             note_upload=self._check_grace,
-            is_round_over=lambda: not self._assembler.saving,
+            is_round_over=self._is_round_over,
             clock=clock,
         )
-        self._handover = Handover(self._holdings, settings.replaces_pods, send)
+        self._fetches = Fetches(self._holdings, send)
+        self._handover = Handover(self._holdings, self._fetches, settings.replaces_pods)
+        self._copier = NeighbourCopier(
+            self._holdings, self._fetches, self._is_round_over, lambda: self._publish(None), warn, clock
+        )
         self._has_waited = False
         """Whether the last controller's nodes have had their time to come."""
         self._dismissed: set[int] = set()
@@ -89,10 +102,14 @@ class CheckpointCoordinator:
 
     @property
     def held(self) -> list[HeldCheckpoint]:
-        return self._holdings.records
+        """All held checkpoints, backups included. The newest is last."""
+        return self._holdings.records(self._holdings.all_saves)
+
+    def _is_round_over(self) -> bool:
+        return not self._assembler.saving
 
     async def run(self) -> None:
-        saving = self._assembler.run(), self._uploads.run()
+        saving = self._assembler.run(), self._uploads.run(), self._copier.run()
         await first(*saving, self._see_leavers_off(), self._wait_for_nodes(), self._record_fallbacks())
 
     async def _record_fallbacks(self) -> None:
@@ -107,8 +124,9 @@ class CheckpointCoordinator:
             except Exception as error:
                 log.warning("The fallback is not in the catalog until the next commit: %s", error)
 
-    def admit(self, agent: int, name: str, host: str) -> None:
-        self._holdings.holders[agent] = Holder(name, "" if name == self._node else host.removeprefix("::ffff:"))
+    def admit(self, agent: int, node: NodeInfo, host: str) -> None:
+        host = "" if node.name == self._node else host.removeprefix("::ffff:")
+        self._holdings.holders[agent] = Holder(node.name, host, node.machine)
 
     def peer_of(self, agent: int) -> Peer | None:
         """Returns where the agent serves its files, if it does."""
@@ -141,7 +159,8 @@ class CheckpointCoordinator:
             case Uploaded():
                 self._uploads.note_answer(agent, message)
             case Fetched():
-                self._handover.note_answer(agent, message)
+                if order := self._fetches.note_answer(agent, message):
+                    (self._handover if order.room is None else self._copier).note_answer(agent, order, message)
             case Damaged(uri, problem):
                 self._catalog.note_damage(uri, problem)
             case TookFallback(fallback):
@@ -156,7 +175,7 @@ class CheckpointCoordinator:
 
     def _predecessors(self, series: str | None) -> list[str]:
         """Returns the saves that a new one follows: its series' newest stored one, and all that may yet be stored."""
-        unstored = [*self._holdings.saves, *filter(None, [self._uploads.current])]
+        unstored = [*self._holdings.all_saves, *filter(None, [self._uploads.current])]
         return [self._catalog.newest_save(series), *(save.id for save in unstored if save.series == series)]
 
     def _hold_or_fail(self, result: HeldSave | SaveOutcome) -> None:
@@ -178,12 +197,19 @@ class CheckpointCoordinator:
         holdings = self._holdings
         stored = list(self._catalog.newest_by_series.values())
         likely = [*stored[-1:], *(checkpoint for checkpoint in stored if checkpoint.series is None)]
-        if not holdings.stores_every_save:
-            # Where a node is killed with its shards, the others need theirs of the stored checkpoint.
-            likely = [checkpoint for checkpoint in likely if len(holdings.of_series(checkpoint.series)) < MOST_HELD]
+        copies = [checkpoint.save for checkpoint in likely if self._is_worth_memory(checkpoint)]
+        held = holdings.records(holdings.saves)
+        backups = holdings.records(holdings.backups)
         assembler = self._assembler
-        copies = [checkpoint.save for checkpoint in likely]
-        return Settled(assembler.number, self._catalog.entry, assembler.round_id, holdings.records, copies, outcome)
+        return Settled(assembler.number, self._catalog.entry, assembler.round_id, held, copies, outcome, backups)
+
+    def _is_worth_memory(self, stored: CheckpointRecord) -> bool:
+        """Whether the nodes keep their copies of a series' newest stored checkpoint, to which a kill may lead back."""
+        holdings = self._holdings
+        if holdings.stores_every_save or holdings.stored_and_copied.get(stored.series) == stored.save:
+            return True
+        held = [save for save in holdings.all_saves if save.series == stored.series]
+        return len(held) < MOST_HELD and not any(save.was_copied for save in held)
 
     def _publish(self, outcome: SaveOutcome | None) -> None:
         message = self._make_settled_message(outcome)
@@ -255,10 +281,11 @@ class CheckpointCoordinator:
         self._changes.notify()
         return holdings.lineage
 
-    def begin_round(self, round_id: str, agents: Iterable[int]) -> None:
+    def begin_round(self, round_id: str, agents: Collection[int]) -> None:
         holdings = self._holdings
         holdings.is_inheriting = False
         self._assembler.begin_round(round_id, agents)
+        self._copier.begin_round(list(agents))
         self._uploads.begin_round()
         bases = newest_of_each_series(holdings.saves).values()
         self._catalog.note_bases([base.checkpoint for base in bases])

@@ -13,9 +13,8 @@ def _handover_seconds(save: HeldSave, upload_seconds: float, settings: Settings)
     """
     if not settings.replaces_pods or not save.files:
         return upload_seconds
-    own = max(save.size_of(save.only_on([agent])) for agent in save.files)
-    largest_share = max(own, save.checkpoint.size / len(save.files), 1)
-    return upload_seconds * own / largest_share
+    largest_share = max(save.most_unique, save.checkpoint.size / len(save.files), 1)
+    return upload_seconds * save.most_unique / largest_share
 
 
 def shortfall(save: HeldSave, upload_seconds: float, settings: Settings) -> str | None:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
-from ...protocol.messages import Fetch, Fetched, Listed, Message
+from ...protocol.messages import Fetch, Fetched
+from .fetches import Fetches
 from .holdings import HeldSave, Holdings
 from .shares import Shares
 
@@ -12,12 +11,11 @@ from .shares import Shares
 class Handover:
     """Orders the nodes that stay, the heirs, to fetch those files, and keeps track of their answers."""
 
-    def __init__(self, holdings: Holdings, has_heirs: bool, send: Callable[[int, Message], None]) -> None:
+    def __init__(self, holdings: Holdings, fetches: Fetches, has_heirs: bool) -> None:
         """Without `has_heirs` the job ends with any one pod, and all that it holds must be stored by then."""
         self._holdings = holdings
         self._has_heirs = has_heirs
-        self._send = send
-        self._fetching: dict[int, Fetch] = {}
+        self._fetches = fetches
         self._failed: set[tuple[int, str]] = set()
         """Each pair is an agent and a save whose files it could not fetch."""
 
@@ -40,34 +38,24 @@ class Handover:
                 found[save] = names
         return found
 
-    def note_answer(self, agent: int, answer: Fetched) -> None:
-        order = self._fetching.get(agent)
-        if order is None or order.save != answer.save:
-            return
-        del self._fetching[agent]
+    def note_answer(self, agent: int, order: Fetch, answer: Fetched) -> None:
         if len(answer.files) < len(order.files):
             self._failed.add((agent, order.save))
-        if save := self._holdings.find(order.save):
-            save.note(agent, save.files.get(agent, set()).union(answer.files))
 
     def advance(self) -> None:
-        """Orders the next fetches, unless some are under way. It moves one checkpoint at a time, the newest first."""
+        """Orders the next fetches, unless some are under way. It moves one checkpoint at a time, the newest first.
+
+        Its orders replace those that copy to a neighbour.
+        """
         holders = self._holdings.holders
-        self._fetching = {
-            agent: order
-            for agent, order in self._fetching.items()
-            if agent in holders and self._holdings.find(order.save)
-        }
-        if self._fetching:
+        if any(order.room is None for order in self._fetches.under_way()):
             return
         for save, names in reversed(self.at_risk().items()):
             if heirs := self._heirs(save):
-                peers = [holders[agent].peer for agent in save.files if holders[agent].is_leaving]
+                sources = [agent for agent in save.files if holders[agent].is_leaving]
                 load = {agent: save.size_of(save.files.get(agent, ())) for agent in heirs}
                 shares = Shares(save.file_list.files, load)
                 shares.deal(sorted(names), heirs)
                 for agent, share in shares.names.items():
-                    self._fetching[agent] = Fetch(save.id, share, peers)
-                    self._send(agent, Listed(save.file_list.part(share)))
-                    self._send(agent, self._fetching[agent])
+                    self._fetches.order(agent, save, share, sources)
                 return

@@ -26,6 +26,7 @@ class Holder:
 
     name: str
     host: str
+    machine: str
     port: int | None = None
     """The port is None until the agent has said what it holds. A pod that could not load the task never does."""
     is_leaving: bool = False
@@ -47,6 +48,12 @@ class HeldSave:
     """This counts the agents that have each file, so that no message costs a look at all files."""
     seconds: float = 0.0
     """This is how long the slowest node took to make its copy."""
+    written: dict[int, int] = field(default_factory=dict)
+    """This has the bytes that each node's own ranks have written. It is empty after a takeover."""
+    most_unique: int = 0
+    """At most so many bytes were on any one node alone, when the save became held."""
+    was_copied: bool = False
+    """Whether it has been copied at some time since the round began. The loss of a node does not undo that."""
     is_in_use: bool = False
     """Whether the round has begun with it, or `get_checkpoint` has returned it."""
     needs_new_id: bool = False
@@ -97,6 +104,11 @@ class HeldSave:
     def is_whole(self) -> bool:
         return self.file_list.is_complete and self.missing <= self.uploaded
 
+    @property
+    def is_copied(self) -> bool:
+        """Whether each of its files is on two nodes or more."""
+        return len(self._copies) == self.file_list.file_count and 1 not in self._copies.values()
+
 
 class Holdings:
     """The state that the parts of this package share. Whoever changes it notifies `changes`."""
@@ -105,14 +117,26 @@ class Holdings:
         self.changes = Changes()
         self.holders: dict[int, Holder] = {}
         self.saves: list[HeldSave] = []
-        """The oldest save is first."""
+        """The ranks know of these, and the oldest is first."""
+        self.backups: list[HeldSave] = []
+        """Newer saves have replaced these. They are kept for the loss of a node, as they are or are being copied."""
+        self.copying: HeldSave | None = None
+        self.stored_and_copied: dict[str | None, str] = {}
+        """This has, by series, a stored save that was copied, until a newer one is copied or stored."""
         self.stores_every_save = stores_every_save
         self.lineage = lineage
         self.is_inheriting = bool(lineage.round_id)
         """Until its first round, a controller that has taken over learns of saves from the agents."""
 
+    def _oldest_first(self, saves: Iterable[HeldSave]) -> list[HeldSave]:
+        return sorted(saves, key=lambda save: self.lineage.position(save.id) or 0)
+
+    @property
+    def all_saves(self) -> list[HeldSave]:
+        return self._oldest_first([*self.backups, *self.saves])
+
     def find(self, save: str) -> HeldSave | None:
-        return next((held for held in self.saves if held.id == save), None)
+        return next((held for held in (*self.saves, *self.backups) if held.id == save), None)
 
     def of_series(self, series: str | None) -> list[HeldSave]:
         return [save for save in self.saves if save.series == series]
@@ -131,10 +155,10 @@ class Holdings:
         newest = newest_of_each_series(saves)
         return [save for save in saves if self.must_be_stored(save) or newest[save.series] is save]
 
-    @property
-    def records(self) -> list[HeldCheckpoint]:
+    def records(self, saves: Iterable[HeldSave]) -> list[HeldCheckpoint]:
         return [
-            HeldCheckpoint(save.checkpoint, self.must_be_stored(save), save.address, save.error) for save in self.saves
+            HeldCheckpoint(save.checkpoint, self.must_be_stored(save), save.address, save.error, save.is_copied)
+            for save in saves
         ]
 
     def reporting(self) -> list[int]:
@@ -151,7 +175,7 @@ class Holdings:
         self.holders[agent].port = holding.port
         for part in holding.parts if self.is_inheriting else ():
             self._inherit(part)
-        for save in self.saves:
+        for save in self.all_saves:
             if save.id in holding.files:
                 save.note(agent, holding.files[save.id])
 
@@ -159,21 +183,50 @@ class Holdings:
         if known := self.find(part.checkpoint.id):
             known.file_list.add(part)
         elif self.lineage.position(part.checkpoint.id) is not None:
-            save = HeldSave(part, needs_new_id=True)
-            self.saves = sorted([*self.saves, save], key=lambda held: self.lineage.position(held.id) or 0)
+            self.saves = self._oldest_first([*self.saves, HeldSave(part, needs_new_id=True)])
 
     def remove_holder(self, agent: int) -> None:
         del self.holders[agent]
-        for save in self.saves:
+        for save in self.all_saves:
             save.forget(agent)
+        self._sort_out_backups()
 
     def drop(self, saves: Collection[HeldSave]) -> None:
+        """Takes these saves from the ranks' sight. Those that the loss of a node would call for become backups."""
+        self.backups += [save for save in self.saves if save in saves]
         self.saves = [save for save in self.saves if save not in saves]
+        self._sort_out_backups()
+
+    def _sort_out_backups(self) -> None:
+        """Keeps only the backups that are needed, and brings back each for which no newer save is whole."""
+        saves = self.all_saves
+        for save in () if self.stores_every_save else saves:
+            if not save.was_copied and save.is_copied:
+                save.was_copied = True
+                self.stored_and_copied.pop(save.series, None)
+        copied = newest_of_each_series(save for save in saves if save.was_copied).values()
+        backups = [save for save in self.backups if save in copied or save is self.copying]
+        whole = newest_of_each_series(save for save in self._oldest_first(self.saves + backups) if save.is_whole)
+        restored = [save for save in backups if whole.get(save.series) is save and not save.error]
+        self.saves = self._oldest_first(self.saves + restored)
+        self.backups = [save for save in backups if save not in restored]
+
+    def _remove(self, saves: Collection[HeldSave]) -> None:
+        self.saves = [save for save in self.saves if save not in saves]
+        self.backups = [save for save in self.backups if save not in saves]
+
+    def note_stored(self, stored: HeldSave) -> None:
+        """Forgets the save, and the older ones of its series."""
+        oldest_first = self._oldest_first(dict.fromkeys([*self.all_saves, stored]))
+        self._remove([save for save in oldest_first[: oldest_first.index(stored) + 1] if save.series == stored.series])
+        self.stored_and_copied.pop(stored.series, None)
+        if stored.was_copied and not any(save.was_copied and save.series == stored.series for save in self.all_saves):
+            self.stored_and_copied[stored.series] = stored.id
 
     def drop_outdated(self, newest_stored: Callable[[str | None], str]) -> None:
         """Drops inherited saves that the catalog has passed. The last controller may have stored more than it said."""
         if self.is_inheriting:
-            self.drop([save for save in self.saves if newest_stored(save.series) not in save.file_list.follows])
+            self._remove([save for save in self.all_saves if newest_stored(save.series) not in save.file_list.follows])
 
     def drop_superseded(self) -> None:
         """Drops the saves that newer ones replace. One that is being uploaded stays, unless its series has too many."""
@@ -184,12 +237,15 @@ class Holdings:
 
     def begin_round(self, round_id: str) -> list[HeldSave]:
         """Voids the saves that are not whole, and returns those that were newer than all that are."""
-        lost = [save for save in newest_of_each_series(self.saves).values() if not save.is_whole]
-        self.saves = [save for save in self.saves if save.is_whole]
-        bases = newest_of_each_series(self.saves).values()
-        for save in self.saves:
+        lost = [save for save in newest_of_each_series(self.all_saves).values() if not save.is_whole]
+        self._remove([save for save in self.all_saves if not save.is_whole])
+        saves = self.all_saves
+        bases = newest_of_each_series(saves).values()
+        for save in saves:
             save.is_in_use = save in bases
+            save.was_copied = False
         for save in bases:
             save.error = ""
-        self.lineage = Lineage(round_id, [save.id for save in self.saves])
+        self.lineage = Lineage(round_id, [save.id for save in saves])
+        self._sort_out_backups()
         return lost

@@ -169,7 +169,7 @@ class UploadScheduler:
             await first(self._upload(save), self._changes.until(lambda: save not in self._holdings.saves))
             if save.file_list.files.keys() - save.uploaded:
                 log.info("The upload of %s is given up.", stored.label)
-                self._catalog.note_failure()
+                self._forget_upload(save)
                 return unfinished
             # A commit that fails may have arrived all the same, so from here on the files stay until a later one.
             unfinished = []
@@ -184,7 +184,7 @@ class UploadScheduler:
         seconds = self._clock.monotonic() - since
         log.info("Stored the checkpoint of %s (%s) in %.1f s: %s", label, text.size(stored.size), seconds, stored.uri)
         self._note_upload(save, seconds)
-        self._holdings.drop([save])
+        self._holdings.note_stored(save)
         self._holdings.drop_outdated(self._catalog.newest_save)
         self._publish(SaveOutcome(save.id, save.series, stored))
         return outdated
@@ -197,10 +197,13 @@ class UploadScheduler:
         self._publish(None)
         return replace(save.checkpoint, id=name, uri=save.address)
 
-    def _fail(self, save: HeldSave, problem: str) -> None:
+    def _forget_upload(self, save: HeldSave) -> None:
         self._catalog.note_failure()
         save.address = ""
         save.uploaded = set()
+
+    def _fail(self, save: HeldSave, problem: str) -> None:
+        self._forget_upload(save)
         save.error = problem
         holdings = self._holdings
         # Ranks may have seen the newest, and all must go on seeing the same.

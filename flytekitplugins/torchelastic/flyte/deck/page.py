@@ -133,9 +133,10 @@ def _starts_section(history: History) -> str:
 
 
 def _describe_held(held: HeldCheckpoint) -> str:
+    place = "held and copied" if held.is_copied else "held"
     if held.error:
-        return f"held; its upload failed: {held.error}"
-    return "held, being uploaded" if held.address else "held"
+        return f"{place}; its upload failed: {held.error}"
+    return f"{place}, being uploaded" if held.address else place
 
 
 def _checkpoints_section(state: State) -> str:

@@ -115,7 +115,7 @@ class LauncherFactory:
 
     def _examine_node(self, index: int, workers: int, variables: dict[str, str]) -> NodeInfo:
         """Returns the node's description, with the results of its checks."""
-        node = NodeInfo(node_name(self._settings, index), workers or 1)
+        node = NodeInfo(node_name(self._settings, index), workers or 1, machine=machine.boot_id() or "")
         if not workers:
             shortage = (
                 f"nproc_per_node='gpu' needs a GPU for each of {self._node_count} node(s) on this machine, which shows "

@@ -12,7 +12,7 @@ from .compile_caches import CompileCache
 FORMAT = 4
 """This release stores its checkpoints in this format."""
 MOST_HELD = 2
-"""At most so many checkpoints of a series are held. With the one that is being written, a node has three copies."""
+"""The ranks know of at most so many held checkpoints of a series. The nodes may keep two older ones as backups."""
 MOST_HELD_SERIES = 8
 """With so many series held, a save in another waits for an upload. Uploads begin early at half as many, so few do."""
 
@@ -109,6 +109,8 @@ class HeldCheckpoint(Record):
     """This is where it is being uploaded to."""
     error: str = ""
     """This is why its upload has failed."""
+    is_copied: bool = False
+    """Whether each of its files is on two nodes or more."""
 
 
 @dataclass(frozen=True)

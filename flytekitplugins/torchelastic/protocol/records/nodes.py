@@ -23,6 +23,8 @@ class NodeInfo(Record):
     workers: int
     versions: dict[str, str] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)
+    machine: str = ""
+    """This is equal for pods that share a machine, and empty if it is not known."""
 
     @property
     def failed(self) -> list[Check]:

@@ -1,0 +1,85 @@
+"""Fetches files from other nodes into this node's copies: a neighbour's, or those of a node that is leaving."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from ...checkpoint.tiers.copies import OWN_LIST, CopyFolders
+from ...checkpoint.tiers.neighbours_files import NeighboursFiles
+from ...checkpoint.tiers.peers import LEAST_SPEED, STREAMS, PeerFiles
+from ...core.log import log
+from ...protocol.messages import Fetch, Fetched, Peers
+
+_Receiving = Callable[[str, str, int], contextlib.AbstractContextManager[Path]]
+# A node with no room for shards still takes a hundredth of its room in small files, and at least so many bytes.
+_LEAST_FOR_SMALL_FILES = 2**20
+
+
+def _small_files(sizes: Mapping[str, int], room: int) -> dict[str, int]:
+    left = max(room // 100, _LEAST_FOR_SMALL_FILES) if room else 0
+    chosen = {}
+    for name in sorted(sizes, key=sizes.__getitem__):
+        if (left := left - sizes[name]) >= 0:
+            chosen[name] = sizes[name]
+    return chosen
+
+
+class FileFetcher:
+    """Carries out one `Fetch` at a time, in threads. It takes no lock, so other copies are retired meanwhile."""
+
+    def __init__(self, copies: CopyFolders, neighbours_files: NeighboursFiles) -> None:
+        self._copies = copies
+        self._neighbours_files = neighbours_files
+        self._thread = ThreadPoolExecutor(1, "elastic-fetch")
+        self.busy: list[str] = []
+        """A thread may be writing into the copies of these saves, even if its order has been given up."""
+
+    async def fetch(self, order: Fetch, peers: Peers) -> Fetched:
+        is_given_up = threading.Event()
+        self.busy.append(order.save)
+        fetching = self._thread.submit(self._fetch, order, peers, is_given_up)
+        fetching.add_done_callback(lambda _: self.busy.remove(order.save))
+        try:
+            return await asyncio.wrap_future(fetching)
+        except OSError as error:
+            log.warning("Another node's files of a checkpoint were not taken over: %s", error)
+            return Fetched(order.number, order.save, [])
+        finally:
+            is_given_up.set()
+
+    def _fetch(self, order: Fetch, peers: Peers, is_given_up: threading.Event) -> Fetched:
+        copies = self._copies
+        save = order.save
+        listed = copies.read_list(save, OWN_LIST)
+        if listed is None or not listed.files.keys() >= set(order.files):
+            raise FileNotFoundError("their list could not be written")
+        sizes = {name: listed.files[name] for name in order.files}
+        receiving: _Receiving = copies.receiving
+        scarce_room = None
+        if order.room is not None:
+            if (room := copies.room()) < order.room and (small := _small_files(sizes, room)) != sizes:
+                sizes = small
+                scarce_room = room
+            self._neighbours_files.expect(sizes)
+            receiving = self._neighbours_files.receiving
+        # The controller or the next round's ranks report a blocked port, once for the whole job.
+        source = PeerFiles(peers, lambda *_: None, set(), LEAST_SPEED if order.room is None else 0, is_given_up)
+
+        def fetch_one(name: str) -> bool:
+            if not (copies.find(save, name) or is_given_up.is_set()):
+                with contextlib.suppress(LookupError), receiving(save, name, sizes[name]) as draft:
+                    if not source.get(save, name, draft, sizes[name], listed.checksums[name]):
+                        raise LookupError(name)
+            return copies.find(save, name) is not None
+
+        with ThreadPoolExecutor(STREAMS, "elastic-fetch") as pool:
+            arrived = [name for name, has_arrived in zip(sizes, pool.map(fetch_one, sizes), strict=True) if has_arrived]
+        return Fetched(order.number, save, arrived, scarce_room)
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)

@@ -1,0 +1,160 @@
+"""Has each file that only one node has copied to one other node, its neighbour, so that a kill costs few steps."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Mapping
+
+from ...core import text
+from ...core.concurrency import Clock, in_turns
+from ...protocol.messages import Fetch, Fetched
+from ...protocol.records.checkpoints import newest_of_each_series
+from .fetches import Fetches
+from .holdings import HeldSave, Holdings
+
+MOST_OWN = 5
+"""A node has its part of so many saves of a series at most: the one being uploaded, the last that was copied, the one
+being copied, the newest, and the one being written."""
+MOST_OF_NEIGHBOUR = 3
+"""It has its neighbour's part of the first three of those."""
+# A copy that keeps failing, as at a blocked port, then keeps an older save in memory only for a tenth of the time.
+_PAUSE_FACTOR = 10
+# The first failures may be a node's loss that the controller has yet to notice.
+_FAILURES_TO_WARN = 3
+_COST = "a killed node will cost the steps since the last upload"
+
+
+def choose_neighbours(machines: Mapping[int, str]) -> dict[int, int]:
+    """Returns the node to which each node's files go. `machines` has each node's machine, or an empty text.
+
+    The nodes form pairs, with one triple for an odd count. Of all double losses, only those within one cost anything.
+    """
+    places = {node: machine or node for node, machine in machines.items()}
+    by_machine = collections.defaultdict(list)
+    for node, place in places.items():
+        by_machine[place].append(node)
+    # A machine's nodes stand side by side, and partners stand half the line apart.
+    line = [node for nodes in sorted(by_machine.values(), key=len, reverse=True) for node in nodes]
+    half = len(line) // 2
+    groups = [list(pair) for pair in zip(line[:half], line[len(line) - half :], strict=True)]
+    if groups and len(line) % 2:
+        groups[0].append(line[half])
+    neighbours = {}
+    for group in groups:
+        for position, node in enumerate(group):
+            others = group[position + 1 :] + group[:position]
+            neighbours[node] = next((other for other in others if places[other] != places[node]), others[0])
+    return neighbours
+
+
+class NeighbourCopier:
+    """Has one save copied at a time, and then the newest that is not. So a slow link only makes the copy older."""
+
+    def __init__(
+        self,
+        holdings: Holdings,
+        fetches: Fetches,
+        is_round_over: Callable[[], bool],
+        publish: Callable[[], None],
+        warn: Callable[[str, str], None],
+        clock: Clock,
+    ) -> None:
+        self._holdings = holdings
+        self._fetches = fetches
+        self._is_round_over = is_round_over
+        self._publish = publish
+        self._warn = warn
+        self._clock = clock
+        self._in_round: list[int] = []
+        self._tried: dict[str | None, str] = {}
+        """This has, by series, the last save whose copy has begun in this round. Each gets one try."""
+        self._failures = 0
+        """So many of the round's copies have failed in a row."""
+        self._failed_on = ""
+        """This names a node on which the latest copy has failed, for another reason than its memory."""
+
+    def begin_round(self, agents: list[int]) -> None:
+        self._in_round = agents
+        self._tried = {}
+        self._failures = 0
+
+    def note_answer(self, agent: int, order: Fetch, answer: Fetched) -> None:
+        name = self._holdings.holders[agent].name
+        if answer.room is not None:
+            assert order.room
+            self._warn(
+                "no room for copies",
+                f"{name} has no room for its neighbour's shards, so {_COST}. Checkpoints may take "
+                f"{text.size(answer.room)} of its memory, and would need {text.size(order.room)}. Raise "
+                f"dshm_size_limit and the memory by {text.size(2 * (order.room - answer.room))}, or shorten "
+                "upload_interval.",
+            )
+        elif len(answer.files) < len(order.files):
+            self._failed_on = name
+
+    def _nodes(self) -> list[int]:
+        """Returns the nodes to pair: the round's, and for a round of one node, any that waits beside it."""
+        staying = self._holdings.staying()
+        beside = [agent for agent in staying if agent not in self._in_round]
+        nodes = self._in_round + beside[:1] if len(self._in_round) == 1 else self._in_round
+        return nodes if len(nodes) > 1 and set(nodes) <= set(staying) else []
+
+    def _next_save(self) -> HeldSave | None:
+        """Returns the save to copy now. Of several series, it takes the one that has waited longest."""
+        newest = newest_of_each_series(self._holdings.saves).values()
+        waiting = [save for save in newest if self._tried.get(save.series) != save.id and not save.was_copied]
+        if self._holdings.stores_every_save or not waiting or self._is_round_over() or self._fetches.under_way():
+            return None
+        turns = list(self._tried)
+        waiting.sort(key=lambda save: turns.index(save.series) if save.series in turns else -1)
+        return waiting[0] if self._nodes() else None
+
+    async def run(self) -> None:
+        changes = self._holdings.changes
+        while True:
+            while not (save := self._next_save()):
+                await changes.wait()
+            since = self._clock.monotonic()
+            in_round = self._in_round
+            await self._copy(save)
+            self._failures = self._failures + 1 if self._failed_on else 0
+            if self._failures == _FAILURES_TO_WARN:
+                self._warn(
+                    "copies fail",
+                    f"{self._failed_on} cannot fetch its neighbour's files, so {_COST}. A NetworkPolicy may block the "
+                    "ports between the job's pods.",
+                )
+            pause = _PAUSE_FACTOR * (self._clock.monotonic() - since)
+            await changes.until(lambda: not self._failures or self._in_round is not in_round, pause)  # noqa: B023
+
+    async def _copy(self, save: HeldSave) -> None:
+        holdings = self._holdings
+        self._failed_on = ""
+        self._tried.pop(save.series, None)
+        self._tried[save.series] = save.id
+        holdings.copying = save
+        await self._order_fetches(save)
+        await holdings.changes.until(lambda: all(order.room is None for order in self._fetches.under_way()))
+        holdings.copying = None
+        holdings.drop_superseded()
+        self._publish()
+
+    async def _order_fetches(self, save: HeldSave) -> None:
+        holdings = self._holdings
+        nodes = self._nodes()
+        neighbours = choose_neighbours({agent: holdings.holders[agent].machine for agent in nodes})
+        sources = collections.defaultdict(list)
+        for source in save.files:
+            # A node beside the round may still have a part of the save that the round began with.
+            sources[neighbours.get(source, nodes[source % len(nodes)])].append(source)
+        async for agent, its_sources in in_turns(sources.items()):
+            if not holdings.find(save.id) or not holdings.holders.keys() >= {agent, *its_sources}:
+                continue
+            if names := sorted(name for source in its_sources for name in save.only_on([source])):
+                self._fetches.order(agent, save, names, its_sources, self._room(agent, save, save.size_of(names)))
+
+    def _room(self, agent: int, save: HeldSave, fetched: int) -> int:
+        """Returns the most bytes that the node may come to hold. With less room, its own saves could be slowed."""
+        others = (other for other in self._holdings.all_saves if other.series != save.series)
+        of_other_series = sum(other.size_of(other.files.get(agent, ())) for other in others)
+        return MOST_OWN * save.written.get(agent, fetched) + MOST_OF_NEIGHBOUR * fetched + of_other_series
