@@ -1,5 +1,7 @@
 """What must hold after any scenario."""
 
+import collections
+
 from flytekitplugins.torchelastic.protocol.records.failures import FailureKind
 from flytekitplugins.torchelastic.rehearsal.cluster import rules
 
@@ -42,13 +44,28 @@ def check(scenario, cluster):
     # A damaged entry takes with it what it added to the history.
     if "damaged job state" not in {fault.kind for fault in scenario.faults}:
         _check_budget(scenario, cluster)
+        _check_bad_nodes(scenario, cluster)
+
+
+def _check_bad_nodes(scenario, cluster):
+    """Checks that only a bad pod is blamed, and that it is in no round after its second that could do without it."""
+    bad_pods, ended = cluster.training.bad_pods, collections.Counter()
+    blamed = {faults.pod_id for faults in cluster.history.device_faults.values()}
+    assert blamed <= bad_pods, "a healthy pod is blamed for a fault of hardware"
+    real = {round_.number: round_ for round_ in cluster.training.rounds.values() if round_.is_whole}
+    for round_ in (round_ for round_ in cluster.history.rounds if round_.number in real):
+        pods = {group.node: group.pod_id for group in real[round_.number].groups}
+        is_needed = round_.nodes == scenario.low
+        assert is_needed or all(ended[pod] < 2 for pod in pods.values()), "a bad node has joined a round again"
+        if round_.failure and round_.failure.device_report:
+            ended[pods[round_.failure.node]] += 1
 
 
 def _check_budget(scenario, cluster):
     """Checks that restarts were spent as the table in docs/reference/failures.md says."""
     history, real = cluster.history, {round_.number: round_ for round_ in cluster.training.rounds.values()}
     harmful = [fault for fault in scenario.faults if fault.kind not in HARMLESS_TO_THE_BUDGET]
-    struck = {f"job-worker-{fault.node}" for fault in harmful if fault.kind not in ("bug", "hang", *DAMAGE)}
+    struck = {f"job-worker-{fault.node}" for fault in harmful if fault.kind not in ("bug", "hang", "bad gpu", *DAMAGE)}
     if "suspend" in {fault.kind for fault in harmful} or cluster.condition != rules.SUCCEEDED:
         struck |= {pod.name for pod in cluster.everyone if pod.deleted}
     assert history.restarts <= scenario.max_restarts + 1, "more restarts than the budget"

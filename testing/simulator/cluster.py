@@ -48,6 +48,7 @@ class Pod:
         self.cluster, self.index, self.name = cluster, index, f"job-worker-{index}"
         self.address = f"10.0.0.{next(cluster.numbers)}"
         self.code, self.deleted, self.restarts, self.process = None, False, 0, None
+        self.machine = cluster.machines.get(index, "")
         cluster.everyone.append(self)
         cluster.timeline.after(cluster.chance.uniform(0, 30), cluster.wires.names.update, {self.name: self.address})
         self._start()
@@ -75,7 +76,10 @@ class Pod:
         self.end(code, process)
 
     async def _execute(self):
-        cluster, info = self.cluster, NodeInfo(self.name, self.cluster.workers)
+        cluster, info = (
+            self.cluster,
+            NodeInfo(self.name, self.cluster.workers, machine=self.machine, pod_id=self.address),
+        )
         await asyncio.sleep(cluster.chance.uniform(1, 3))
         copies = Copies(cluster.audit, self.name, cluster.workload, self.process)
         launcher = self.launcher = workers.Launcher(cluster, info, copies)
@@ -205,6 +209,7 @@ class Cluster:
         timeouts = RENDEZVOUS_DEFAULTS | timeouts
         self.settings = Settings(low, high, max_restarts, in_pod=True, endpoint=("job-worker-0", 23456), **timeouts)
         self.pods, self.everyone, self.exits, self.broken, self.crashing = {}, [], [], set(), set()
+        self.machines = {}
         self.deck_seconds, self.workload, self.unstored_at_result = 0.2, Workload(), []
         self.condition, self.ended_at, self.result, self.is_suspended = None, None, None, False
 

@@ -75,6 +75,8 @@ def strike(cluster, fault):
         case "wedge":
             if pod.launcher:
                 pod.launcher.is_wedged = True
+        case "bad gpu":
+            cluster.training.break_gpu(pod.address)
         case "crash":
             pod.end(137)
         case "kill" | "preempt":

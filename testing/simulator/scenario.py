@@ -47,6 +47,8 @@ class Scenario:
     has_handler: bool = False
     setup: float = 0
     """Each node's setup takes so many seconds."""
+    machines: dict[int, str] = field(default_factory=dict)
+    """This has the machine of each pod, where that is known."""
 
     @classmethod
     def seeded(cls, seed, kinds=None):
@@ -113,6 +115,9 @@ class Scenario:
             moment = chance.uniform(15, 45)
             for node, delay in zip(chance.sample(range(self.high), 2), (0, chance.choice([0, 0.1, 1, 4])), strict=True):
                 self.faults.append(Fault(moment + delay, chance.choice(["kill", "kill", "crash", "preempt"]), node))
+        if chance.random() < 0.15:
+            self.faults.append(Fault(chance.uniform(5, 25), "bad gpu", chance.randrange(self.high)))
+            self.max_restarts += chance.choice([0, 3])
 
     def start(self):
         world = World(self.seed, 200_000 * self.high, self.latency, self.is_atomic)
@@ -120,7 +125,7 @@ class Scenario:
         earlier = self._run_earlier(world) if self.earlier else None
         options = {"hang_timeout": HANG_TIMEOUT} | self.options
         cluster = Cluster(world, "round", self.low, self.high, self.max_restarts, self.seconds, earlier, **options)
-        cluster.workload = self.workload
+        cluster.workload, cluster.machines = self.workload, self.machines
         cluster.training.wants_index_after = self.wants_index_after
         cluster.training.start_up, cluster.training.has_handler = self.start_up, self.has_handler
         cluster.training.setup = self.setup

@@ -27,6 +27,20 @@ class Training:
         """A round first calls `should_stop` after `start_up` seconds. With a handler, it outlives a SIGTERM before."""
         self.setup = 0
         """A node's setup takes so many seconds."""
+        self.bad_pods = set()
+
+    def break_gpu(self, pod_id):
+        """From now on, the pod's GPU ends each round that it is in."""
+        self.bad_pods.add(pod_id)
+        self.strike_bad_gpu()
+
+    def strike_bad_gpu(self):
+        """The other nodes get NCCL's errors, which may reach the controller first."""
+        round_ = self._healthy_round()
+        if round_ and (bad := [group for group in round_.groups if group.pod_id in self.bad_pods]):
+            round_.had_bug = round_.is_broken = True
+            for group in self.chance.sample(round_.groups, len(round_.groups)):
+                group.fail(FailureKind.HARDWARE, "uncorrectable ECC error" if group is bad[0] else "")
 
     def evaluate(self, seconds):
         """The ranks of the latest round are healthy, and yet make no call of `should_stop` for so long."""
@@ -72,6 +86,8 @@ class Round:
             self.began = self.training.timeline.now
             if self.training.always_fails:
                 self.training.timeline.after(0.1, self.training.strike)
+            if self.training.bad_pods:
+                self.training.timeline.after(1, self.training.strike_bad_gpu)
             self._advance()
 
     def _advance(self):
@@ -102,7 +118,7 @@ class Group:
     """The `WorkerGroup` of one node in one round. Its ranks all save, fail and exit together."""
 
     def __init__(self, round_, node, ranks, saving):
-        self.round, self.node, self.ranks, self.saving = round_, node, ranks, saving
+        self.round, self.node, self.pod_id, self.ranks, self.saving = round_, node.name, node.pod_id, ranks, saving
         self.failures, self.returned, self.alive = [], [], True
         self._changes, self._is_stopping, self.calls = Changes(), False, 0
         self.index, self._timeline = None, round_.training.timeline
@@ -142,9 +158,11 @@ class Group:
             self.round.returned.update(self.ranks)
             self.end(None)
 
-    def fail(self, kind):
+    def fail(self, kind, device_report=""):
         if self.alive and not self._is_stopping:
-            self.failures = [Failure(kind, f"raised {kind.value}", self.ranks[0], self.node)]
+            self.failures = [
+                Failure(kind, f"raised {kind.value}", self.ranks[0], self.node, device_report=device_report)
+            ]
             self.end(None)
 
     def terminate(self, may_save):
@@ -247,7 +265,7 @@ class Launcher:
         audit = self._cluster.audit
         saving = SavingRanks(self._cluster, self.copies, start.round_id, ranks, saves, relay)
         audit.begin_round(start.round_id, saving.settled, round_.prepared_at)
-        self.group = Group(round_, self._node.name, ranks, saving)
+        self.group = Group(round_, self._node, ranks, saving)
         saves.expect_ranks(ranks, self.group.tell)
         if self._training.wants_index_after is not None:
             self._training.timeline.after(self._training.wants_index_after, self.group.ask_for_index, relay)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,8 @@ from ..core import text
 from ..diagnosis import hang, summary
 from ..protocol.messages import StopReason
 from ..protocol.records.activity import StackDump
-from ..protocol.records.failures import Failure, FailureKind
+from ..protocol.records.failures import FAULTS_OF_A_BAD_NODE, DeviceFaults, Failure, FailureKind
+from ..protocol.records.nodes import NodeInfo
 from ..protocol.records.rounds import History, NodeLoss, NodeReport, RoundRecord
 from ..protocol.settings import Settings, crash_limit
 from .state import State
@@ -53,9 +54,9 @@ def close_round(
     faulty = [name for name, reason in reasons if reason in (StopReason.FAULT, StopReason.STOPPED)]
     failures = [failure for report in reports.values() for failure in report.failures]
 
-    def order(failure: Failure) -> tuple[int, int]:
+    def order(failure: Failure) -> tuple[int, bool, int]:
         asked_at = faulty.index(failure.node) if failure.node in faulty else len(faulty)
-        return _LATER_CAUSES.get(failure.kind, 0), asked_at
+        return _LATER_CAUSES.get(failure.kind, 0), not failure.device_report, asked_at
 
     # The sort is stable, and each node lists its own failures by its own clock.
     failures.sort(key=order)
@@ -119,6 +120,27 @@ def record(history: History, last: RoundRecord) -> History:
     restarts = history.restarts - history.rounds[-1].spends_restart + last.spends_restart
     preemptions = history.preemptions - history.rounds[-1].spends_preemption + last.spends_preemption
     return replace(history, rounds=[*history.rounds[:-1], last], restarts=restarts, preemptions=preemptions)
+
+
+def note_device_fault(history: History, nodes: Iterable[NodeInfo]) -> History:
+    """Holds the last round against a node, if that one's own hardware was its root cause."""
+    last = history.rounds[-1]
+    if not (last.failure and last.failure.device_report):
+        return history
+    name = last.failure.node
+    earlier = history.device_faults[name].evidence if name in history.device_faults else []
+    evidence = [*earlier, f"round {last.number}, rank {last.failure.rank}: {last.failure.device_report}"]
+    pod_id = next(node.pod_id for node in nodes if node.name == name)
+    faults = DeviceFaults(pod_id, evidence[-FAULTS_OF_A_BAD_NODE:])
+    return replace(history, device_faults=history.device_faults | {name: faults})
+
+
+def forget_replaced_pod(history: History, node: NodeInfo) -> History:
+    """Clears a node's record once a new pod has its name, since that may be on another machine."""
+    faults = history.device_faults
+    if node.name not in faults or faults[node.name].pod_id == node.pod_id:
+        return history
+    return replace(history, device_faults={name: faults[name] for name in faults if name != node.name})
 
 
 def inherit(history: History, node: str, loss: NodeLoss, settings: Settings, time: float) -> History:

@@ -21,8 +21,30 @@ def present(state: State) -> list[int]:
     return sorted(staying, key=lambda agent: (staying[agent] != state.name, text.natural_sort_key(staying[agent])))
 
 
-def _healthy(state: State) -> list[int]:
+def _startable(state: State) -> list[int]:
     return [agent for agent in present(state) if not state.members[agent].status.startup_failure]
+
+
+def left_out(state: State) -> list[int]:
+    """Returns the agents whose hardware is bad, less those that the minimum needs.
+
+    Other nodes that could make up the minimum get the last call to come, as another failure would use a restart.
+    """
+    if not (bad_names := state.history.bad_nodes):
+        return []
+    settings = state.settings
+    startable = _startable(state)
+    bad = [agent for agent in startable if state.members[agent].name in bad_names]
+    if state.phase is not Phase.GATHERING:
+        return [agent for agent in bad if agent not in state.participants]
+    has_waited = state.now - state.since >= min(settings.last_call_timeout, settings.join_timeout)
+    possible = len(startable) if has_waited else settings.max_nodes - len(present(state)) + len(startable)
+    return bad[max(0, settings.min_nodes - (possible - len(bad))) :]
+
+
+def _healthy(state: State) -> list[int]:
+    bad = left_out(state)
+    return [agent for agent in _startable(state) if agent not in bad]
 
 
 def _names(state: State, agents: list[int]) -> list[str]:
@@ -42,7 +64,7 @@ def short_stays(state: State, leaver: Member) -> dict[str, int]:
 
 def ready(state: State) -> list[int]:
     """Returns the agents that could start a round now. One that is held back counts only if the minimum needs it."""
-    members = {agent: state.members[agent] for agent in present(state) if state.members[agent].status.ready}
+    members = {agent: state.members[agent] for agent in _healthy(state) if state.members[agent].status.ready}
     steady = [
         agent
         for agent, member in members.items()

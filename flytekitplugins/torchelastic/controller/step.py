@@ -131,6 +131,7 @@ class _Step:
         status = Status(startup_failure=hello.startup_failure, is_setting_up=hello.is_setting_up)
         state.members = state.members | {agent: Member(hello, status, state.now, state.now)}
         state.nodes = state.nodes | {hello.node.name: hello.node}
+        state.history = failure_policy.forget_replaced_pod(state.history, hello.node)
 
     def _hear(self, agent: int, message: Message) -> bool:
         """Takes an agent's message in, and returns whether it is more than a heartbeat."""
@@ -143,7 +144,9 @@ class _Step:
         match message:
             case Status():
                 is_spare = member.name in state.history.spares
-                self.actions.append(Send(agent, Heartbeat(state.waiting_for, is_spare)))
+                is_left_out = member.name in state.history.bad_nodes and agent in scaling_policy.left_out(state)
+                waiting_for = failure.left_out(state.history, member.name) if is_left_out else state.waiting_for
+                self.actions.append(Send(agent, Heartbeat(waiting_for, is_spare)))
                 if status.leaving and not member.status.leaving:
                     state.departed_at = state.now
                 if status.leaving and is_busy:
@@ -284,6 +287,9 @@ class _Step:
         state.progress = None
         state.first_round = state.first_round or state.history.last_round + 1
         nodes = list(state.participants.values())
+        for name in sorted({*state.history.bad_nodes} - {node.name for node in nodes}):
+            topic = f"left out {name} {state.history.device_faults[name].pod_id}"
+            self._warn_once(topic, failure.left_out(state.history, name))
         known = state.differences
         state.differences = versions.differences(nodes)
         self.actions += [Log(WARNING, line) for line in state.differences if line not in known]
@@ -420,6 +426,7 @@ class _Step:
         if state.stood_still and round_.failure and round_.failure.kind is FailureKind.NODE_LOST:
             round_ = failure_policy.lose(round_, {state.name: NodeLoss.SILENT}, settings)
         state.history = failure_policy.record(state.history, round_)
+        state.history = failure_policy.note_device_fault(state.history, state.participants.values())
         state.quick_failures = state.quick_failures + 1 if failure_policy.is_quick_failure(round_) else 0
         if round_.failure:
             pause = f" in {seconds:g} s" if (seconds := failure_policy.backoff(state.quick_failures)) else ""

@@ -23,10 +23,11 @@ _PEER_GONE = re.compile(
     r"|broken pipe|read error|failed to recv|remote process exited|ncclRemoteError|communicator was aborted",
     re.IGNORECASE,
 )
-_HARDWARE = re.compile(
-    rf"{_NCCL}|uncorrectable (ECC|NVLink)|fallen off the bus|busy or unavailable"
+_DEVICE = re.compile(
+    r"uncorrectable (ECC|NVLink)|fallen off the bus|busy or unavailable"
     r"|CUDA error: (unspecified launch failure|unknown error|system not yet initialized)|CUDA unknown error"
 )
+_HARDWARE = re.compile(rf"{_NCCL}|{_DEVICE.pattern}")
 # NCCL reports these as it does a broken device.
 _USERS_OWN = re.compile(
     rf"Duplicate GPU detected|out of memory|{FAILED_GPU_ALLOCATION}|Failed to CUDA host [cm]?alloc"
@@ -47,11 +48,21 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
 
 
+def _message(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(error))[:5000]
+
+
+def _device_report(error: BaseException) -> str | None:
+    """Returns the line in which CUDA has reported a fault of the rank's own device, if it has."""
+    links = (link for link in _chain(error) if _kind_of_torch_error(link) is FailureKind.HARDWARE)
+    return next((line for link in links for line in _message(link).splitlines() if _DEVICE.search(line)), None)
+
+
 def _kind_of_torch_error(error: BaseException) -> FailureKind | None:
     """Returns why torch has raised this, or None if it is the user's doing."""
     if not isinstance(error, RuntimeError):
         return None
-    message = "".join(traceback.format_exception_only(error))[:5000]
+    message = _message(error)
     if _USERS_OWN.search(message):
         return None
     from_store = type(error).__name__ in ("DistNetworkError", "DistStoreError")
@@ -121,6 +132,8 @@ def describe(error: BaseException, secrets: list[str]) -> Failure:
     if isinstance(error, SystemExit):
         failure.summary = clip([redact(f"called sys.exit({error.code!r})", secrets)], 1)[0]
         failure.exit_code = error.code if isinstance(error.code, int) else 1
+    elif failure.kind is FailureKind.HARDWARE and (report := _device_report(error)):
+        failure.device_report = clip([redact(report.strip(), secrets)], 1)[0]
     elif failure.kind in (FailureKind.EXCEPTION, FailureKind.RECOVERABLE):
         failure.code = flyte_error_code(error)
     return failure

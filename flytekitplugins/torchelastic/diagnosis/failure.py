@@ -12,6 +12,7 @@ from ..protocol.settings import Settings
 _MOST_LINES = 54
 _MOST_EARLIER_ROUNDS = 8
 _MOST_SERIES = 3
+_MOST_BAD_NODES = 4
 _VERBS = {FailureKind.PREEMPTED: "was preempted", FailureKind.STOPPED: "was stopped"}
 
 
@@ -30,6 +31,17 @@ def budget(history: History, settings: Settings) -> tuple[int, str]:
     return history.restarts, f"max_restarts={settings.max_restarts}"
 
 
+def bad_hardware(history: History, node: str) -> str:
+    return f"{node} has bad hardware ({'; '.join(history.device_faults[node].evidence)})."
+
+
+def left_out(history: History, node: str) -> str:
+    return (
+        f"{bad_hardware(history, node)} It joins no more rounds, as long as the others reach the minimum. To have it "
+        "replaced, cordon its machine and delete the pod."
+    )
+
+
 def message(history: History, settings: Settings) -> str:
     cause = history.cause
     earlier = history.rounds
@@ -43,6 +55,7 @@ def message(history: History, settings: Settings) -> str:
         body = cause.detail.splitlines() + last.evidence
         ending = [f"{text.sentence(text.ranks(last.victims))} then failed too."] if last.victims else []
     ending += cause.hints
+    ending += [bad_hardware(history, node) for node in history.bad_nodes[-_MOST_BAD_NODES:]]
     if not history.startup_failure and (earlier or cause.kind.is_loss):
         ending.append(f"No restarts are left ({budget(history, settings)[1]}).")
     for newest in list(newest_of_each_series(history.checkpoints).values())[-_MOST_SERIES:]:

@@ -69,7 +69,7 @@ class _LocalPod(Pod):
     """A pod whose disk is a temporary folder, and which works in a mirror of the user's folder there."""
 
     def __init__(self, variables: dict[str, str], forks: bool, marks: Callable[[], list[Path]]) -> None:
-        """`marks` finds the files in /dev/shm by which the pod counts its containers' starts."""
+        """`marks` finds the files in /dev/shm by which the pod knows of its earlier containers."""
         super().__init__()
         # The disk is apart from the rehearsal's files, as a DataLoader makes a socket here, whose path must be short.
         self._disk = Path(tempfile.mkdtemp(prefix="node-"))

@@ -191,6 +191,8 @@ def _nodes_section(state: State) -> str:
         versions = ", ".join(f"{library} {version}" for library, version in node.versions.items())
         name = f"{node.name} (spare)" if node.name in state.history.spares else node.name
         rows.append((name, "workers", "", f"{node.workers}; {versions}" if versions else node.workers))
+        if node.name in state.history.bad_nodes:
+            rows.append(("", "hardware", "fail", failure.bad_hardware(state.history, node.name)))
         rows += [("", check.name, check.status, check.detail) for check in node.checks]
     rows += [("all", "versions", "warn", line) for line in state.differences]
     return "<h3>Nodes</h3>" + _table(["Node", "Check", "Status", "Finding"], rows)

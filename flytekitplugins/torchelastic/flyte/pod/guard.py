@@ -108,6 +108,8 @@ class ResultGuard:
 
     def join(self, settings: Settings, nodes: Sequence[tuple[NodeInfo, Launcher | Failure]]) -> NodeThread:
         """Starts the pod's node. It lives until the process exits, to answer while flytekit converts the outputs."""
+        for node, _ in nodes:
+            node.pod_id = self._mark.pod_id if self._mark else ""
         self._node_thread = NodeThread(self._ctx, settings, nodes, self._checkpoints, self._restarts)
         atexit.register(self._close, self._node_thread)
         return self._node_thread
@@ -116,6 +118,8 @@ class ResultGuard:
         node_thread.close(was_told_to_stop=self._is_leaving)
         if self._mark and node_thread.is_over:
             self._mark.remove()
+        if self._mark and node_thread.has_result:
+            self._mark.forget_pod()
 
     def __call__(self, local_path: Any, *args: Any, **kwargs: Any) -> Any:
         """Uploads as `put_data` does. In a job of several pods, the folder with the result goes through the node."""

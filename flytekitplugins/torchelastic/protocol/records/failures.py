@@ -7,6 +7,8 @@ from enum import Enum
 
 from ...core.record import Record
 
+FAULTS_OF_A_BAD_NODE = 2
+
 
 class FailureKind(str, Enum):
     """Why a rank, or a whole round, ended badly. `flyte/task_error.py` says for each whether Flyte retries."""
@@ -66,3 +68,18 @@ class Failure(Record):
     exit_code: int = 1
     time: float = 0.0
     """This serves for display and for the order within one node. Clocks of different nodes are never compared."""
+    device_report: str = ""
+    """With these words CUDA has reported a fault of the rank's own device. NCCL's errors may be those of a victim."""
+
+
+@dataclass(frozen=True)
+class DeviceFaults(Record):
+    """The rounds that a pod's own hardware has ended."""
+
+    pod_id: str
+    evidence: list[str]
+    """These say for the latest two what CUDA has reported, and in which round."""
+
+    @property
+    def is_bad(self) -> bool:
+        return len(self.evidence) >= FAULTS_OF_A_BAD_NODE

@@ -25,6 +25,8 @@ class NodeInfo(Record):
     checks: list[Check] = field(default_factory=list)
     machine: str = ""
     """This is equal for pods that share a machine, and empty if it is not known."""
+    pod_id: str = ""
+    """This tells the pod from its replacement, which has the same name."""
 
     @property
     def failed(self) -> list[Check]:

@@ -9,7 +9,7 @@ from enum import Enum
 from ...core.record import Record
 from .activity import Activity, StackDump
 from .checkpoints import CheckpointRecord, Resume
-from .failures import Failure
+from .failures import DeviceFaults, Failure
 
 
 class NodeLoss(str, Enum):
@@ -114,6 +114,12 @@ class History(Record):
     summed_rounds: int = 0
     summed_time: dict[str, float] = field(default_factory=dict)
     """This says where the time of the first `summed_rounds` went, since most of them are in `rounds` no more."""
+    device_faults: dict[str, DeviceFaults] = field(default_factory=dict)
+    """These are listed by node, until its pod is replaced."""
+
+    @property
+    def bad_nodes(self) -> list[str]:
+        return [name for name, faults in self.device_faults.items() if faults.is_bad]
 
     @property
     def last_round(self) -> int:
