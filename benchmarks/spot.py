@@ -5,6 +5,7 @@ import collections
 import contextlib
 import itertools
 import json
+import shutil
 import signal
 import statistics
 import tempfile
@@ -78,10 +79,15 @@ class Run(training.Run):
 
 @contextlib.contextmanager
 def running(
-    sharded: bool, max_restarts: int, ranks: int = NODES, start_up: float = 0, has_setup: bool = False
+    sharded: bool,
+    max_restarts: int,
+    ranks: int = NODES,
+    start_up: float = 0,
+    has_setup: bool = False,
+    upload_interval: float = 0,
 ) -> Iterator[tuple[Scenario, list[s3.Proxy]]]:
     """Yields a job after its first step on `ranks` nodes, and each pod's link to the store. Others are spares."""
-    config = {"nnodes": f"2:{NODES}", "max_restarts": max_restarts, "upload_interval": 0}
+    config = {"nnodes": f"2:{NODES}", "max_restarts": max_restarts, "upload_interval": upload_interval}
     if ranks < NODES:
         config["node_counts"] = [ranks]
     if has_setup:
@@ -149,10 +155,15 @@ def kept_steps_by_nodes(job: Scenario, start: float, end: float) -> collections.
     return collections.Counter(step["world"] for step in kept.values() if start < step["time"] <= end)
 
 
+def steps_made_again(job: Scenario) -> list[int]:
+    pairs = itertools.pairwise(job.events("step", rank=0))
+    return [before["step"] + 1 - step["step"] for before, step in pairs if before["round"] != step["round"]]
+
+
 def measure(sharded: bool, limits_peers: bool, options: argparse.Namespace) -> None:
     faults, interval = options.faults, options.interval
     has_setup = bool(options.start_up) and not options.no_setup
-    with running(sharded, 3 * faults, start_up=options.start_up, has_setup=has_setup) as (job, _):
+    with running(sharded, 3 * faults, NODES, options.start_up, has_setup, options.upload_interval) as (job, _):
         for index in range(NODES) if limits_peers else ():
             job.hosts.limit(index, LINK)
         start = job.events("step", world=NODES)[0]["time"]
@@ -166,6 +177,9 @@ def measure(sharded: bool, limits_peers: bool, options: argparse.Namespace) -> N
         saves = [seconds for name, _, seconds in stretches(job, start, end) if name == SAVING]
         loads = job.events("loading", rank=0)
         kept = kept_steps_by_nodes(job, start, end)
+        if options.keep:
+            shutil.copytree(job.attempt.folder, options.keep, dirs_exist_ok=True)
+        again = steps_made_again(job)
         cpu = statistics.mean(save["cpu"] for save in job.events("saving", rank=0))
     training = spent[KEPT] + spent[OVERRUN] + spent[SAVING]
     cost = (1 - training) * interval
@@ -176,6 +190,7 @@ def measure(sharded: bool, limits_peers: bool, options: argparse.Namespace) -> N
     node_time = sum(nodes * count for nodes, count in kept.items()) * PACE / (NODES * (end - start))
     print(f"  {kept[NODES] / kept.total():.0%} of the kept steps were on all nodes")
     print(f"  {node_time:.1%} of the time of {NODES} nodes went into kept steps")
+    print(f"  Steps made again after each round's start: {again}")
     quickest = statistics.quantiles(saves, n=10)[0]
     print(f"  A save takes {statistics.mean(saves):.3f} s on average, and the quickest tenth {quickest:.3f} s")
     print(f"  Of that average, {cpu:.3f} s are the rank's own CPU time")
@@ -189,7 +204,9 @@ def main() -> None:
     parser.add_argument("--layouts", nargs="+", choices=["replicated", "sharded"], default=["replicated", "sharded"])
     parser.add_argument("--peers", nargs="+", choices=["plain", "limited"], default=["plain", "limited"])
     parser.add_argument("--start-up", type=float, default=0, help="the seconds that the task's start-up takes")
+    parser.add_argument("--upload-interval", type=float, default=0)
     parser.add_argument("--no-setup", action="store_true", help="make the start-up in every round")
+    parser.add_argument("--keep", help="a folder that gets the last run's logs and events")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     for peers, layout in itertools.product(options.peers, options.layouts):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import io
+import math
 import pickle
 import uuid
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...storage.checksums import digest
 from ..format import outline
@@ -32,9 +34,12 @@ class ValueToStore:
     """This is equal on two ranks only if the data is."""
     chunks: list[tuple[str, Chunk]] = field(default_factory=list)
     """This says which chunk of which item the value is, as yet with no file. Tied weights have several."""
+    lacks_digest: bool = False
+    """Whether it is to be hashed as it is written. Its identity is incomplete until then."""
 
 
-class _PlannedTensor(NamedTuple):
+@dataclass
+class _PlannedTensor:
     """A tensor or a shard that is to be stored, before it has been hashed."""
 
     name: str
@@ -46,6 +51,10 @@ class _PlannedTensor(NamedTuple):
     """This says whether another rank may have the same, or something else under its name."""
 
     @property
+    def is_whole_on_cpu(self) -> bool:
+        return self.is_compared and not self.is_shard and _is_plain(self.data) and self.data.is_cpu
+
+    @functools.cached_property
     def key(self) -> Hashable:
         """This is equal for tied weights, so they are stored once."""
         if _is_plain(self.data):
@@ -72,7 +81,10 @@ class FlattenedState:
     files. `weights` names the items in which the agent is to look for NaN.
     """
 
-    def __init__(self, state: Mapping[Any, Any], ranks: int, can_resize: bool) -> None:
+    def __init__(
+        self, state: Mapping[Any, Any], ranks: int, can_resize: bool, hashed_later_from: float = math.inf
+    ) -> None:
+        """A whole tensor on the CPU of at least `hashed_later_from` bytes gets its digest through `add_digest`."""
         from torch.distributed.checkpoint import DefaultSavePlanner
 
         unwrapped = UnwrappedState(state, can_resize)
@@ -98,12 +110,25 @@ class FlattenedState:
                 self.manifest.keys[name] = outline.encode(key)
         writes = _dcp.plan_writes(self._planner.state_dict)
         planned = [write if write.tensor_data is None else self._plan_tensor(write) for write in writes]
-        self._digests = self._hash_tensors([entry for entry in planned if isinstance(entry, _PlannedTensor)])
+        tensors = [entry for entry in planned if isinstance(entry, _PlannedTensor)]
+        self._hashed_later = {
+            tensor.key
+            for tensor in tensors
+            if ranks > 1 and tensor.is_whole_on_cpu and tensor.data.nbytes >= hashed_later_from
+        }
+        self._digests = self._hash_tensors([tensor for tensor in tensors if tensor.key not in self._hashed_later])
         for entry in planned:
             if isinstance(entry, _PlannedTensor):
                 self._add_tensor(entry)
             else:
                 self._add_pickle(entry)
+
+    def add_digest(self, value: ValueToStore, found: str) -> None:
+        value.digest = found
+        value.identity += found
+        value.lacks_digest = False
+        for name, _ in value.chunks:
+            self.manifest.items[name] = replace(self.manifest.items[name], digest=found)
 
     def _add_pickle(self, write_item: Any) -> None:
         import torch
@@ -164,13 +189,14 @@ class FlattenedState:
         return dict.fromkeys(tensors, LONE_RANK) if self._ranks == 1 else tensor_digests(tensors)
 
     def _add_tensor(self, planned: _PlannedTensor) -> None:
-        name, item, _, box, is_shard, _ = planned
+        name, item, box, is_shard = planned.name, planned.item, planned.box, planned.is_shard
         key = planned.key
         if key not in self.values:
             value = self.values[key] = self._tensor_value(planned)
             # Within a mesh, the same shard is the same data.
             owner = (item.mesh or uuid.uuid4().hex) if is_shard else value.digest
             value.identity = f"{name} {item.dtype} {box} {owner}"
+            value.lacks_digest = key in self._hashed_later
         value = self.values[key]
         value.chunks.append((name, Chunk("", 0, list(box.offsets), list(box.sizes), value.digest if is_shard else "")))
         self.manifest.items.setdefault(name, item if is_shard else replace(item, digest=value.digest))

@@ -62,6 +62,13 @@ class MappedFile(mmap.mmap):
             self._view(self.tell(), tensor.nbytes).copy_(as_bytes(tensor))
         self.seek(tensor.nbytes, os.SEEK_CUR)
 
+    def write_array(self, array: Any) -> None:
+        """Writes a NumPy array of bytes. Unlike `write`, it lets other threads run meanwhile."""
+        import numpy
+
+        numpy.frombuffer(self, numpy.uint8, array.size, self.tell())[:] = array
+        self.seek(array.size, os.SEEK_CUR)
+
     def finish(self) -> None:
         """Copies the GPU tensors that `write_tensor` has put off, and waits for them."""
         import torch

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import math
 import os
+import threading
 import uuid
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -35,8 +36,11 @@ _SMALL = 2**16
 _LEAST_PACK_LIMIT = 2**25
 _FILES_PER_RANK = 64
 _COPIES_AT_ONCE = 8
+_CACHED_BLOCK = 2**19
 # This leaves room for the archive that `torch.save` puts round each item.
 _ITEM_OVERHEAD = 2**12
+# Making a frame changes a setting of torch's for a moment.
+_framing = threading.Lock()
 
 
 class WrittenState(NamedTuple):
@@ -63,15 +67,30 @@ def _parameter_spans(
             yield ParameterSpan(name, dtype, file, start + len(before), value.size)
 
 
-def _write_item(stream: Any, data: Any) -> tuple[int, int]:
+def _write_and_hash(stream: Any, tensor: Any) -> str:
+    """Writes the tensor's bytes and returns their digest. Each block is hashed while the processor's cache has it."""
+    write = stream.write_array if isinstance(stream, MappedFile) else stream.write
+    content = as_bytes(tensor).numpy()
+    hashing = xxhash.xxh3_128()
+    for start in range(0, content.size, _CACHED_BLOCK):
+        write(block := content[start : start + _CACHED_BLOCK])
+        hashing.update(block)
+    return hashing.hexdigest()
+
+
+def _write_item(stream: Any, value: ValueToStore, flattened: FlattenedState) -> tuple[int, int]:
     """Writes one item to the stream, and returns its offset and length."""
     import torch
 
+    data = value.data
     start = stream.tell()
     if torch.is_tensor(data):
-        before, after = _dcp.frame(data.dtype, data.shape)
+        with _framing:
+            before, after = _dcp.frame(data.dtype, data.shape)
         stream.write(before)
-        if isinstance(stream, MappedFile):
+        if value.lacks_digest:
+            flattened.add_digest(value, _write_and_hash(stream, data))
+        elif isinstance(stream, MappedFile):
             stream.write_tensor(data)
         else:
             stream.write(as_bytes(data).cpu().numpy())
@@ -103,6 +122,10 @@ def _group_into_packs(values: list[ValueToStore], items: Mapping[str, Item]) -> 
     return [pack for packs in kinds.values() for pack in packs]
 
 
+def _name_of(pack: list[ValueToStore]) -> str:
+    return digest(" ".join(value.identity for value in pack)) + ".distcp"
+
+
 class SaveWriter:
     """Writes one rank's saves into its node's copies, and keeps its files mapped from one save to the next.
 
@@ -112,6 +135,8 @@ class SaveWriter:
     def __init__(self, copies: CopyFolders, ranks: int, local_rank: int, local_ranks: int) -> None:
         self._copies = copies
         self._ranks = ranks
+        self._hashed_later_from = _SMALL if local_ranks == 1 else math.inf
+        """Only a node's lone rank can write a file before it has the name, by which several would share the work."""
         self._start_fraction = local_rank / local_ranks
         """This is the fraction of the way through a save's files at which this rank begins."""
         self._maps: dict[int, MappedFile] = {}
@@ -119,35 +144,52 @@ class SaveWriter:
 
     def write_state(self, save: str, state: Mapping[str, Any], can_resize: bool = False) -> WrittenState:
         """Writes those of the state's files that no other rank of the node has claimed, and the rank's manifest."""
-        flattened = FlattenedState(state, self._ranks, can_resize)
+        import torch
+
+        flattened = FlattenedState(state, self._ranks, can_resize, self._hashed_later_from)
         packs = _group_into_packs(list(flattened.values.values()), flattened.manifest.items)
-        files = {digest(" ".join(value.identity for value in pack)) + ".distcp": pack for pack in packs}
-        for name, pack in files.items():
-            for position, value in enumerate(pack):
-                for item, chunk in value.chunks:
-                    flattened.manifest.items[item].chunks.append(replace(chunk, file=name, position=position))
         self._forget_deleted_files()
+        marks = self._copies.marks(save)
+        offsets: dict[str, list[int]] = {}
+
+        def write(pack: list[ValueToStore]) -> None:
+            path, starts = self._write_pack(save, flattened, pack)
+            offsets[path.name] = starts
+
+        # Anything else stays in this thread, whose stream has the GPU's work that comes before.
+        plain = [pack for pack in packs if all(value.lacks_digest for value in pack)]
+        with ThreadPoolExecutor(min(torch.get_num_threads(), _COPIES_AT_ONCE), "elastic-copy") as pool:
+            list(pool.map(write, plain))
+        for pack in packs:
+            if any(value.lacks_digest for value in pack):
+                write(pack)
+        files = {_name_of(pack): pack for pack in packs}
         # Each rank begins elsewhere, so it mostly writes the files that it has mapped before.
         order = list(files.items())
         start = int(self._start_fraction * len(packs))
-        marks = self._copies.marks(save)
-        parameters: list[ParameterSpan] = []
         for name, pack in order[start:] + order[:start]:
-            if is_first(marks, name):
-                parameters += _parameter_spans(flattened, name, pack, self._write_pack(save, name, pack))
+            if name not in offsets and is_first(marks, name):
+                write(pack)
+        parameters: list[ParameterSpan] = []
         manifest = flattened.manifest
+        for name, pack in files.items():
+            if name in offsets:
+                parameters += _parameter_spans(flattened, name, pack, offsets[name])
+            for position, value in enumerate(pack):
+                for item, chunk in value.chunks:
+                    manifest.items[item].chunks.append(replace(chunk, file=name, position=position))
         return WrittenState(self._write_manifest(save, manifest) if state else "", manifest, parameters)
 
-    def _write_pack(self, save: str, name: str, pack: list[ValueToStore]) -> list[int]:
-        """Writes the values into one file, and returns the offset of each."""
+    def _write_pack(self, save: str, flattened: FlattenedState, pack: list[ValueToStore]) -> tuple[Path, list[int]]:
+        """Writes the values into one file, and returns that with the offset of each."""
         capacity = math.ceil(sum(value.size + _ITEM_OVERHEAD for value in pack) / _SMALL) * _SMALL
-        path = self._copies.create(save, name, capacity, self._maps)
-        with self._open(path, capacity) as stream:
-            spans = [_write_item(stream, value.data) for value in pack]
+        draft = self._copies.create(save, uuid.uuid4().hex, capacity, self._maps)
+        with self._open(draft, capacity) as stream:
+            spans = [_write_item(stream, value, flattened) for value in pack]
             stream.write(trailer(spans))
             size = stream.tell()
-        os.truncate(path, size)
-        return [offset for offset, _ in spans]
+        os.truncate(draft, size)
+        return draft.rename(draft.with_name(_name_of(pack))), [offset for offset, _ in spans]
 
     @contextlib.contextmanager
     def _open(self, path: Path, capacity: int) -> Iterator[Any]:
