@@ -81,7 +81,7 @@ def faults() -> None:
 
 
 def spares() -> None:
-    with spot.running(sharded=False, max_restarts=0, ranks=2) as (job, _):
+    with spot.running(sharded=False, max_restarts=0, has_spare=True) as (job, _):
 
         def spares_so_far() -> int:
             return sum(job.log(index).count("This node is a spare") for index in range(spot.NODES))

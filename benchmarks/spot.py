@@ -81,14 +81,16 @@ class Run(training.Run):
 def running(
     sharded: bool,
     max_restarts: int,
-    ranks: int = NODES,
+    nodes: int = NODES,
     start_up: float = 0,
     has_setup: bool = False,
     upload_interval: float = 0,
+    has_spare: bool = False,
 ) -> Iterator[tuple[Scenario, list[s3.Proxy]]]:
-    """Yields a job after its first step on `ranks` nodes, and each pod's link to the store. Others are spares."""
-    config = {"nnodes": f"2:{NODES}", "max_restarts": max_restarts, "upload_interval": upload_interval}
-    if ranks < NODES:
+    """Yields a job after its first step, and each pod's link to the store. The job can do without one node."""
+    config = {"nnodes": f"{nodes - 1}:{nodes}", "max_restarts": max_restarts, "upload_interval": upload_interval}
+    ranks = nodes - has_spare
+    if has_spare:
         config["node_counts"] = [ranks]
     if has_setup:
         config["setup"] = "start_up"
@@ -103,7 +105,7 @@ def running(
             Scenario(folder, config, script, environment=environment, own_network=True, bucket="s3://bucket/spot")
         )
         links = []
-        for index in range(NODES):
+        for index in range(nodes):
             listener = job.hosts.listen(index, urllib.parse.urlsplit(store.config.endpoint).port)
             links.append(stack.enter_context(contextlib.closing(store.link(listener))))
             links[index].latency = LATENCY
@@ -161,16 +163,16 @@ def steps_made_again(job: Scenario) -> list[int]:
 
 
 def measure(sharded: bool, limits_peers: bool, options: argparse.Namespace) -> None:
-    faults, interval = options.faults, options.interval
+    faults, interval, nodes = options.faults, options.interval, options.nodes
     has_setup = bool(options.start_up) and not options.no_setup
-    with running(sharded, 3 * faults, NODES, options.start_up, has_setup, options.upload_interval) as (job, _):
-        for index in range(NODES) if limits_peers else ():
+    with running(sharded, 3 * faults, nodes, options.start_up, has_setup, options.upload_interval) as (job, _):
+        for index in range(nodes) if limits_peers else ():
             job.hosts.limit(index, LINK)
-        start = job.events("step", world=NODES)[0]["time"]
+        start = job.events("step", world=nodes)[0]["time"]
         moments = [start + (number + 0.5) * interval for number in range(faults)]
         for number, moment in enumerate(moments):
             time.sleep(max(0, moment - time.time()))
-            job.delete(number % NODES, signal.SIGKILL if number % 2 else signal.SIGTERM)
+            job.delete(number % nodes, signal.SIGKILL if number % 2 else signal.SIGTERM)
         end = start + faults * interval
         wait_until(lambda: job.events("step")[-1]["time"] > end, "the last step", 2 * interval)
         spent = shares(job, start, end)
@@ -187,9 +189,9 @@ def measure(sharded: bool, limits_peers: bool, options: argparse.Namespace) -> N
     print(f"{'Sharded' if sharded else 'Replicated'}, {'limited' if limits_peers else 'plain'} peers")
     print(*(f"  {share:5.1%} {name}" for name, share in spent.items()), sep="\n")
     print(f"  {len(loads)} rounds, of {statistics.mean(load['world'] for load in loads):.1f} nodes on average")
-    node_time = sum(nodes * count for nodes, count in kept.items()) * PACE / (NODES * (end - start))
-    print(f"  {kept[NODES] / kept.total():.0%} of the kept steps were on all nodes")
-    print(f"  {node_time:.1%} of the time of {NODES} nodes went into kept steps")
+    node_time = sum(size * count for size, count in kept.items()) * PACE / (nodes * (end - start))
+    print(f"  {kept[nodes] / kept.total():.0%} of the kept steps were on all nodes")
+    print(f"  {node_time:.1%} of the time of {nodes} nodes went into kept steps")
     print(f"  Steps made again after each round's start: {again}")
     quickest = statistics.quantiles(saves, n=10)[0]
     print(f"  A save takes {statistics.mean(saves):.3f} s on average, and the quickest tenth {quickest:.3f} s")
@@ -204,6 +206,7 @@ def main() -> None:
     parser.add_argument("--layouts", nargs="+", choices=["replicated", "sharded"], default=["replicated", "sharded"])
     parser.add_argument("--peers", nargs="+", choices=["plain", "limited"], default=["plain", "limited"])
     parser.add_argument("--start-up", type=float, default=0, help="the seconds that the task's start-up takes")
+    parser.add_argument("--nodes", type=int, choices=[2, NODES], default=NODES)
     parser.add_argument("--upload-interval", type=float, default=0)
     parser.add_argument("--no-setup", action="store_true", help="make the start-up in every round")
     parser.add_argument("--keep", help="a folder that gets the last run's logs and events")

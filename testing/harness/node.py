@@ -34,10 +34,10 @@ class Node:
         """Saves a dict or a folder for each rank, and returns the checkpoint as rank 0 sees it."""
         return self.store([self.write(state, rank, len(states)) for rank, state in enumerate(states)])
 
-    def write(self, state, rank, ranks):
-        """Writes one rank's part of the next save, and returns the name of its manifest."""
+    def write(self, state, rank, ranks, save=None):
+        """Writes one rank's part of a save, by default the next, and returns the name of its manifest."""
         writer = self._writers.setdefault((rank, ranks), SaveWriter(self.copies, ranks, rank, ranks))
-        name = f"round-{self._count + 1}"
+        name = save or f"round-{self._count + 1}"
         return writer.write_state(name, state).name if isinstance(state, dict) else writer.write_folder(name, state)
 
     def store(self, manifests):

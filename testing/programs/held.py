@@ -12,7 +12,7 @@ from flytekitplugins.torchelastic.worker.round import current_round
 from testing.harness.sharding import Shard, distribute_tensor
 
 
-def train(rank, attempt, folder: str, sharded: bool, stores: int) -> int:
+def train(rank, attempt, folder: str, sharded: bool, stores: int, awaits_copy: bool) -> int:
     """Returns its last step. It waits for the upload of the step `stores`, and at a stop it saves ten steps on.
 
     Each rank writes its round's world size and first step into `folder`, where a file named "finish" ends the training.
@@ -34,6 +34,8 @@ def train(rank, attempt, folder: str, sharded: bool, stores: int) -> int:
         if step == stores:
             saved.result()
     current_round().saver.last.held.result()
+    this_round = current_round()
+    this_round.channel.wait(lambda: not awaits_copy or this_round.known.settled.held[-1].is_copied)
     # A stop that finds a rank before its first call ends that rank at once, and the test may strike after the barrier.
     should_stop()
     dist.barrier()

@@ -111,8 +111,8 @@ class Scenario:
         copy_seconds = chance.choice([(0.2,), (0.2, 3), (2, 7, 12)])
         self.workload = replace(self.workload, copy_seconds=copy_seconds, has_room=chance.random() < 0.9)
         if self.options["upload_interval"] is not None and chance.random() < 0.4:
-            # Two nodes go at once, or the second during the takeover or the round's start that follows the first.
-            moment = chance.uniform(15, 45)
+            # Two nodes go amid the copies: at once, or the second during the takeover or the next round's start.
+            moment, self.seconds = chance.uniform(25, 45), 40
             for node, delay in zip(chance.sample(range(self.high), 2), (0, chance.choice([0, 0.1, 1, 4])), strict=True):
                 self.faults.append(Fault(moment + delay, chance.choice(["kill", "kill", "crash", "preempt"]), node))
         if chance.random() < 0.15:

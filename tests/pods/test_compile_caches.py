@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from flytekit.exceptions.user import FlyteRecoverableException
 
+from flytekitplugins.torchelastic.storage.blobs import Blobs
 from testing.harness import operator
 from testing.harness.flyte import Attempt, wait_until
 
@@ -74,9 +75,20 @@ def test_a_retry_has_them_from_the_store_unless_they_are_damaged(elastic, tmp_pa
     assert ("is damaged" in job.log()) == is_damaged
 
 
-def test_a_job_that_compiles_nothing_stores_nothing(elastic, tmp_path):
+def test_a_job_that_compiles_nothing_makes_no_request_for_them(elastic, tmp_path, mocker):
+    def noting(request):
+        def note_and_make(blobs, uri, *arguments, **options):
+            with open(tmp_path / "requests", "a") as file:
+                print(uri, file=file)
+            return request(blobs, uri, *arguments, **options)
+
+        return note_and_make
+
+    for name in ("read", "create", "get", "put", "names", "sizes", "remove"):
+        mocker.patch.object(Blobs, name, noting(getattr(Blobs, name)))
     with Pods(Attempt(tmp_path, elastic(lambda: 1 / 0))).start() as job:
-        assert job.finish().error and not list(tmp_path.rglob("compiled"))
+        assert job.finish().error and "/_elastic/catalog" in (requests := (tmp_path / "requests").read_text())
+    assert "/_elastic/compiled" not in requests
 
 
 @pytest.mark.long

@@ -42,8 +42,9 @@ def test_a_preempted_node_does_not_leave_its_replicas_to_one_that_has_gone_silen
         assert base_of(cluster, 1) == [max(save for save in cluster.audit.ever_held if save.startswith("round-0"))]
 
 
-def test_a_killed_nodes_shards_fall_back_to_the_stored_checkpoint():
-    cluster = Scenario(2, 3, 0, [Fault(38, "kill", 2, None)], seconds=60, options={"upload_interval": 22}).run()
+def test_with_no_room_for_copies_a_killed_nodes_shards_fall_back_to_the_stored_checkpoint():
+    faults, workload = [Fault(38, "kill", 2, None)], Workload(has_room=False)
+    cluster = Scenario(2, 3, 0, faults, seconds=60, options={"upload_interval": 22}, workload=workload).run()
     first_stored = cluster.audit.confirmed[0][1].save
     assert base_of(cluster, 1) == [first_stored] and "round-0-6" in cluster.audit.files.keys() - {first_stored}
 

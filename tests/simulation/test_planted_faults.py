@@ -10,7 +10,7 @@ from flytekitplugins.torchelastic import node
 from flytekitplugins.torchelastic.agent.agent import Agent
 from flytekitplugins.torchelastic.agent.checkpoints import node_saves
 from flytekitplugins.torchelastic.checkpoint.catalog import attempts, catalog, catalog_log
-from flytekitplugins.torchelastic.controller import failure_policy, hang_watch, job_state
+from flytekitplugins.torchelastic.controller import failure_policy, hang_watch, job_state, scaling_policy
 from flytekitplugins.torchelastic.controller.checkpoints import coordinator, handover, holdings, uploads
 from flytekitplugins.torchelastic.protocol.messages import Uploaded
 from flytekitplugins.torchelastic.protocol.records.checkpoints import Lineage
@@ -182,6 +182,18 @@ def no_held_save_makes_way(mocker):
     mocker.patch.object(holdings.Holdings, "drop_superseded")
 
 
+def no_backup_is_kept(mocker):
+    mocker.patch.object(holdings.Holdings, "drop", holdings.Holdings._remove)
+
+
+def one_copy_counts_as_two(mocker):
+    mocker.patch.object(holdings.HeldSave, "is_copied", True)
+
+
+def a_bad_node_joins_again(mocker):
+    mocker.patch.object(scaling_policy, "left_out", return_value=[])
+
+
 @pytest.mark.parametrize(
     ("plant", "kinds", "finding", "first"),
     [
@@ -206,10 +218,13 @@ def no_held_save_makes_way(mocker):
         (an_append_is_not_followed_by_a_listing, None, "had been replaced went on", 508),
         (a_damaged_entrys_checkpoint_is_not_looked_for, None, "has gone back", 227),
         (files_are_not_checked_before_a_round, None, "is cut short", 219),
-        (a_round_starts_from_the_store_alone, None, "whole on its nodes", 7),
+        (a_round_starts_from_the_store_alone, None, "whole on its nodes", 14),
         (a_leaving_node_is_dismissed_at_once, ["preempt"], "left with the only copy", 30),
         (the_result_does_not_wait_for_the_upload, None, "newest save is not stored", 183),
-        (no_held_save_makes_way, None, "too many copies", 3),
+        (no_held_save_makes_way, None, "too many copies", 10),
+        (no_backup_is_kept, None, "newest save that was copied", 839),
+        (one_copy_counts_as_two, None, "counts as copied", 2),
+        (a_bad_node_joins_again, None, "joined a round again", 35),
     ],
 )
 def test_a_planted_fault_is_found(mocker, plant, kinds, finding, first):

@@ -40,6 +40,10 @@ class Build:
     nccl: str | None
     architectures: list[str]
 
+    @property
+    def versions(self) -> dict[str, str]:
+        return {"torch": self.torch, "CUDA": self.cuda or "none", "NCCL": self.nccl or "none"}
+
     @classmethod
     def installed(cls, with_architectures: bool = False) -> Build:
         import torch
@@ -72,7 +76,7 @@ def inspect(node: NodeInfo, environment: Mapping[str, str], needs: Requirements)
     devices = gpus.visible(environment)
     build = Build.installed(with_architectures=bool(devices))
     driver = gpus.driver() if devices else None
-    node.versions = {"torch": build.torch, "CUDA": build.cuda or "none", "NCCL": build.nccl or "none"}
+    node.versions = build.versions
     node.checks += check_shared_memory(needs, machine.shared_memory(needs.shm_path))
     if needs.needs_gpus and not devices and gpus.torch_has_accelerator(environment):
         node.checks.append(Check("gpus", "warn", "NVML shows no GPU, though torch may use one. Nothing is checked."))

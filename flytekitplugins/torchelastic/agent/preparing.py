@@ -6,7 +6,6 @@ import contextlib
 import faulthandler
 import gc
 import importlib
-import os
 import pickle
 import sys
 import time
@@ -143,12 +142,12 @@ class Preparation:
 
 def _would_touch_cuda(work: Callable[[], None]) -> bool:
     """Tries the work in a fork, since this process could make no more workers if it did."""
-    if (pid := os.fork()) == 0:
-        try:
-            work()
-        finally:
-            os._exit(gpus.cuda_is_touched())
-    return os.waitpid(pid, 0)[1] != 0
+
+    def try_it() -> bool:
+        work()
+        return gpus.cuda_is_touched()
+
+    return gpus.in_fork(try_it) is not False
 
 
 class Imported(NamedTuple):

@@ -29,7 +29,7 @@ class Growth(NamedTuple):
 
 def restart_seconds(history: History) -> float | None:
     """Returns how long a resize keeps the nodes from making steps, or None if no round has told of a first step."""
-    latest = next((round_ for round_ in reversed(history.rounds) if round_.worker_start), None)
+    latest = history.latest_with_step
     if latest is None:
         return None
     stops = [

@@ -57,7 +57,7 @@ def last_line(history: History, now: float) -> str:
         total = sum(spent.values()) or 1
         shares = [f"{seconds / total:.0%} {name}" for name, seconds in spent.items() if seconds]
         facts += [f"step {last_steps[-1]}", ", ".join(shares)]
-    if latest := next((round_ for round_ in reversed(rounds) if round_.worker_start), None):
+    if latest := history.latest_with_step:
         times = start_times(latest)
         parts = ", ".join(f"{name} {text.duration(seconds)}" for name, seconds in times.items())
         what = "the start" if latest.number == 1 else "the last restart"

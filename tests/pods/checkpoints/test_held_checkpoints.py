@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from flytekitplugins.torchelastic.checkpoint.tiers import peers
+from flytekitplugins.torchelastic.checkpoint.tiers.copies import CopyFolders
 from testing.harness.deck import Page
 from testing.harness.flyte import wait_until
 from testing.harness.pods import Pods
@@ -44,13 +45,25 @@ def test_a_preempted_pods_shards_reach_its_peers_though_no_upload_ends(elastic, 
         assert job.end() == 14
 
 
+@pytest.mark.parametrize("lost", [0, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_killed_pods_shards_come_from_its_neighbour_though_no_upload_ends(elastic, gate, tmp_path, lost):
+    with Pods(elastic, tmp_path, True, awaits_copy=True) as job:
+        job.start().resumed(0)
+        job.delete(lost, replace=False)
+        assert job.resumed(1) == (2, 2) and stored_steps(job.logs) == []
+        assert job.end() == 4
+    assert re.findall(r"Loaded the checkpoint of step 2 .* with (.*) from the blob store", job.logs) == ["0 B"] * 2
+
+
 @pytest.mark.slow
-def test_a_killed_pods_shards_fall_back_to_the_stored_checkpoint(elastic, tmp_path):
+def test_with_no_room_for_copies_the_job_says_so_once_and_falls_back_to_the_store(elastic, tmp_path, mocker):
+    mocker.patch.object(CopyFolders, "room", return_value=0)
     with Pods(elastic, tmp_path, True, stores=1) as job:
         job.start().resumed(0)
         job.delete(1, replace=False)
         assert job.resumed(1) == (2, 1) and job.end() == 3
     assert "The held checkpoint of step 2 is lost" in job.logs
+    assert job.logs.count("a killed node will cost the steps since the last upload") == 1
     # Of the three shards, each node still has its own.
     downloads = re.findall(r"Loaded the checkpoint of step 1 .* with ([\d.]+ \w+) from the blob store", job.logs)
     assert downloads and all(size.endswith(("KiB", " B")) for size in downloads)

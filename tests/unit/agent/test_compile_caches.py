@@ -10,7 +10,6 @@ import pytest
 from flytekitplugins.torchelastic.agent.compile_caches import archive
 from flytekitplugins.torchelastic.agent.compile_caches.keeper import CompileCacheKeeper
 from flytekitplugins.torchelastic.protocol.records.compile_caches import CompileCache
-from flytekitplugins.torchelastic.protocol.records.nodes import NodeInfo
 
 
 def write(folder, name, size=1):
@@ -66,11 +65,11 @@ def test_nothing_is_unpacked_outside_the_caches(tmp_path, name):
 
 
 def test_a_node_tries_only_its_own_kind_of_machines_and_goes_on_when_the_store_fails(tmp_path, mocker):
-    node, blobs = NodeInfo("node", 1, {"torch": "2.13"}), mocker.Mock(**{"get.side_effect": OSError("down")})
+    blobs = mocker.Mock(**{"get.side_effect": OSError("down")})
     machines = [archive.kind_of_machine({"torch": version}) for version in ("2.12", "2.13")]
 
     async def join():
-        keeper = CompileCacheKeeper(node, {}, tmp_path, blobs, "", None, print)
+        keeper = CompileCacheKeeper({"torch": "2.13"}, {}, tmp_path, blobs, "", None, print)
         running = asyncio.ensure_future(keeper.run(print, ""))
         keeper.hear_of([CompileCache("", 1, machine, uri=machine) for machine in machines])
         await keeper.begin_round(stores=False)

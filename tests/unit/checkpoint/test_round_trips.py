@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from flytekitplugins.torchelastic import get_checkpoint
 from flytekitplugins.torchelastic.checkpoint.objects.digests import hashed_rows, tensor_digest, tensor_digests
 from flytekitplugins.torchelastic.checkpoint.objects.tensors import as_bytes
+from flytekitplugins.torchelastic.checkpoint.save.writing import SaveWriter
 from flytekitplugins.torchelastic.checkpoint.tiers.copies import memory_folder
 from testing.harness.node import Node, same
 
@@ -374,3 +375,15 @@ def test_modules_with_no_state_or_none_yet_and_sparse_tensors(node):
 def test_digests_that_threads_make_belong_to_their_tensors():
     tensors = {size: torch.full([size], size) for size in (MIB, 3, MIB // 2, 5, MIB + 1)}
     assert tensor_digests(tensors) == {size: tensor_digest(tensor) for size, tensor in tensors.items()}
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_lone_rank_that_hashes_while_it_copies_writes_the_same_files_as_any_other(tmp_path, mocker, threads):
+    mocker.patch("torch.get_num_threads", return_value=threads)
+    tied = torch.rand(MIB // 3)
+    state = {name: {"w": torch.rand(700, 500).T, "b": torch.rand(3), "tied": tied} for name in "abc"}
+    state["mixed"] = {"w": torch.rand(MIB).bfloat16(), "step": 3}
+    copies = [Node(tmp_path / str(local_ranks)).copies for local_ranks in (1, 2)]
+    written = [SaveWriter(own, 2, 0, count).write_state("save", state) for count, own in enumerate(copies, 1)]
+    lone, other = ({name: own.find("save", name).read_bytes() for name in own.names("save")} for own in copies)
+    assert lone == other and written[0] == written[1]

@@ -66,3 +66,35 @@ def test_a_clean_up_that_meets_a_closed_connection_does_not_hide_the_users_excep
     assert exceptions.classify(closed_by_peer) is FailureKind.PEER
     closed_by_peer.__context__ = ValueError("first")
     assert exceptions.classify(closed_by_peer) is FailureKind.EXCEPTION
+
+
+ECC = "CUDA error: uncorrectable ECC error encountered"
+
+
+def caused_by(error, cause):
+    error.__cause__ = cause
+    return error
+
+
+@pytest.mark.parametrize(
+    ("error", "report"),
+    [
+        (RuntimeError(f"{ECC}\nCUDA kernel errors might be asynchronously reported"), f"RuntimeError: {ECC}"),
+        (
+            RuntimeError("CUDA error: unspecified launch failure"),
+            "RuntimeError: CUDA error: unspecified launch failure",
+        ),
+        (caused_by(ValueError("a step failed"), RuntimeError(ECC)), f"RuntimeError: {ECC}"),
+        (
+            RuntimeError("NCCL error: unhandled cuda error\nCuda failure 'uncorrectable ECC'"),
+            "Cuda failure 'uncorrectable ECC'",
+        ),
+        (RuntimeError(f"NCCL error: {SYSTEM_ERROR}"), ""),
+        (RuntimeError("NCCL error: unhandled cuda error"), ""),
+        (RuntimeError("CUDA error: out of memory, and the device is busy or unavailable"), ""),
+        (RuntimeError("CUDA error: an illegal memory access was encountered"), ""),
+        (ValueError(ECC), ""),
+    ],
+)
+def test_only_cudas_word_on_the_ranks_own_device_is_held_against_a_node(error, report):
+    assert exceptions.describe(error, []).device_report == report

@@ -58,7 +58,8 @@ class FileFetcher:
         listed = copies.read_list(save, OWN_LIST)
         if listed is None or not listed.files.keys() >= set(order.files):
             raise FileNotFoundError("their list could not be written")
-        sizes = {name: listed.files[name] for name in order.files}
+        # A rank may have fetched some for its load.
+        sizes = {name: listed.files[name] for name in order.files if not copies.find(save, name)}
         receiving: _Receiving = copies.receiving
         scarce_room = None
         if order.room is not None:
@@ -70,15 +71,16 @@ class FileFetcher:
         # The controller or the next round's ranks report a blocked port, once for the whole job.
         source = PeerFiles(peers, lambda *_: None, set(), LEAST_SPEED if order.room is None else 0, is_given_up)
 
-        def fetch_one(name: str) -> bool:
-            if not (copies.find(save, name) or is_given_up.is_set()):
-                with contextlib.suppress(LookupError), receiving(save, name, sizes[name]) as draft:
-                    if not source.get(save, name, draft, sizes[name], listed.checksums[name]):
-                        raise LookupError(name)
-            return copies.find(save, name) is not None
+        def fetch_one(name: str) -> None:
+            if is_given_up.is_set():
+                return
+            with contextlib.suppress(LookupError), receiving(save, name, sizes[name]) as draft:
+                if not source.get(save, name, draft, sizes[name], listed.checksums[name]):
+                    raise LookupError(name)
 
         with ThreadPoolExecutor(STREAMS, "elastic-fetch") as pool:
-            arrived = [name for name, has_arrived in zip(sizes, pool.map(fetch_one, sizes), strict=True) if has_arrived]
+            list(pool.map(fetch_one, sizes))
+        arrived = [name for name in order.files if copies.find(save, name)]
         return Fetched(order.number, save, arrived, scarce_room)
 
     def close(self) -> None:

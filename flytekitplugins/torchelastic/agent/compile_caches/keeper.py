@@ -18,7 +18,6 @@ from ...core.concurrency import Changes, first
 from ...core.log import log, say_once
 from ...protocol.messages import Compiled, LastOffer, Message, Peers
 from ...protocol.records.compile_caches import CompileCache, folder_in_store
-from ...protocol.records.nodes import NodeInfo
 from ...storage import checksums
 from ...storage.blobs import Blobs
 from ..checkpoints.peer_server import COMPILED, PeerServer
@@ -47,7 +46,7 @@ class CompileCacheKeeper:
 
     def __init__(
         self,
-        node: NodeInfo,
+        versions: Mapping[str, str],
         environment: Mapping[str, str],
         folder: Path,
         blobs: Blobs,
@@ -61,7 +60,7 @@ class CompileCacheKeeper:
         """
         self._on_compiled = on_compiled
         self._caches = archive.cache_folders(environment)
-        self._machine = archive.kind_of_machine(node.versions)
+        self._machine = archive.kind_of_machine(versions)
         self._folder = folder
         self._blobs = blobs
         self._prefix = prefix

@@ -24,6 +24,7 @@ from ...protocol.messages import (
     RoundEnded,
     SaveOutcome,
     Settled,
+    Started,
     Status,
     TookFallback,
     Uploaded,
@@ -165,7 +166,9 @@ class CheckpointCoordinator:
                 self._catalog.note_damage(uri, problem)
             case TookFallback(fallback):
                 self._catalog.note_fallback(fallback)
-            case Copied() | NoMoreSaves() | RoundEnded():
+            case Started() | Copied():
+                self._copier.has_made_step = True
+            case NoMoreSaves() | RoundEnded():
                 pass
             case None:
                 holdings.remove_holder(agent)

@@ -66,6 +66,8 @@ class NeighbourCopier:
         self._warn = warn
         self._clock = clock
         self._in_round: list[int] = []
+        self.has_made_step = False
+        """Until the round has, its ranks may be loading, and a copy of the same files would only slow them."""
         self._tried: dict[str | None, str] = {}
         """This has, by series, the last save whose copy has begun in this round. Each gets one try."""
         self._failures = 0
@@ -75,6 +77,7 @@ class NeighbourCopier:
 
     def begin_round(self, agents: list[int]) -> None:
         self._in_round = agents
+        self.has_made_step = False
         self._tried = {}
         self._failures = 0
 
@@ -103,7 +106,8 @@ class NeighbourCopier:
         """Returns the save to copy now. Of several series, it takes the one that has waited longest."""
         newest = newest_of_each_series(self._holdings.saves).values()
         waiting = [save for save in newest if self._tried.get(save.series) != save.id and not save.was_copied]
-        if self._holdings.stores_every_save or not waiting or self._is_round_over() or self._fetches.under_way():
+        is_training = self.has_made_step and not self._is_round_over()
+        if self._holdings.stores_every_save or not (waiting and is_training) or self._fetches.under_way():
             return None
         turns = list(self._tried)
         waiting.sort(key=lambda save: turns.index(save.series) if save.series in turns else -1)

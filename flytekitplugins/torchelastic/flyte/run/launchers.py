@@ -143,8 +143,9 @@ class LauncherFactory:
         compile_caches = None
         if self._settings.in_pod:
             prefix = self._context.checkpoint_prefix
+            versions = preflight.Build.installed().versions
             compile_caches = CompileCacheKeeper(
-                node, variables, self._folder / "compiled", blobs, prefix, keeper.server, server.warm_compiler
+                versions, variables, self._folder / "compiled", blobs, prefix, keeper.server, server.warm_compiler
             )
         return RealLauncher(
             node=node,

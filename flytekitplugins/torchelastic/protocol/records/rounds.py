@@ -126,6 +126,11 @@ class History(Record):
         return self.rounds[-1].number if self.rounds else 0
 
     @property
+    def latest_with_step(self) -> RoundRecord | None:
+        """The latest round that has told of its first step."""
+        return next((round_ for round_ in reversed(self.rounds) if round_.worker_start), None)
+
+    @property
     def spares(self) -> list[str]:
         return self.rounds[-1].spares if self.rounds else []
 

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import functools
 import gc
+import os
 import signal
 import traceback
 from collections.abc import Callable, Iterator
@@ -18,7 +19,7 @@ from . import refusals, unsharing
 
 # The fork server has uses of its own for these.
 _SIGNALS = {signal.SIGTERM: signal.SIG_DFL, signal.SIGINT: signal.default_int_handler, signal.SIGCHLD: signal.SIG_DFL}
-_DELETING = {"rmtree", "rmdir", "unlink", "remove"}
+_DELETING = {"rmtree", "rmdir", "unlink"}
 
 
 class ProcessState:
@@ -92,7 +93,11 @@ def _deletes(handler: Any) -> bool:
     """Returns whether an exit handler is, or itself calls, a function that deletes files."""
     function = getattr(handler, "func", handler)
     called = getattr(getattr(function, "__code__", None), "co_names", ())
-    return not _DELETING.isdisjoint([getattr(function, "__name__", ""), *called])
+    # Lists, hooks and loggers have a `remove` too.
+    has_os_remove = "remove" in called and ("os" in called or function.__globals__.get("remove") is os.remove)
+    return (
+        function is os.remove or has_os_remove or not _DELETING.isdisjoint([getattr(function, "__name__", ""), *called])
+    )
 
 
 def _depth_of_imports() -> int:

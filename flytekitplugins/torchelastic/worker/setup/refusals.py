@@ -130,14 +130,14 @@ def refuse_broken_autograd() -> None:
     """Raises if a fork of this process could make no backward pass. Only trying shows that."""
     import torch
 
-    if (pid := os.fork()) == 0:
+    def is_broken() -> bool:
         try:
             torch.ones((), requires_grad=True).backward()
         except RuntimeError as error:
-            os._exit(int("fork" in str(error)))
-        finally:
-            os._exit(0)
-    if os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 1:
+            return "fork" in str(error)
+        return False
+
+    if gpus.in_fork(is_broken):
         raise SetupRefused(
             "setup or its module has run a backward pass, after which torch allows none in the workers. Move that, and "
             "any first call of a compiled model, into the task's function."
