@@ -4,7 +4,7 @@ from setuptools import find_namespace_packages, setup
 
 setup(
     name="flytekitplugins-torchelastic",
-    version="0.5.0",
+    version="0.6.0",
     description="PyTorch elastic training on Flyte: no pod boilerplate, fast restarts, short errors",
     long_description=(Path(__file__).parent / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

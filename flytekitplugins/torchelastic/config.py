@@ -45,8 +45,8 @@ class Elastic(StockElastic):
         log_ranks: `"all"` or some ranks: only these print, each line with its rank in front. `None`: all, unmarked.
         max_preemptions: How often lost or preempted nodes may leave the job with fewer than its minimum. `None`: that
             spends `max_restarts`. A loss that leaves a range its minimum spends neither.
-        upload_interval: Saves are held in memory, and the newest is stored at most this often. `0`: as often as the
-            blob store can take them. `None`: every save is stored.
+        upload_interval: Saves are held in the memory of two nodes, and the newest is stored at most this often. `0`:
+            as often as the blob store can take them. `None`: every save is stored.
         node_counts: The numbers of nodes that a round may have, such as `[2, 4, 8]`. The smallest is the minimum of
             `nnodes`. Nodes that are left over wait as spares. `None`: any number in the range.
         setup: A function at a module's top level that does a node's slow start-up, once for all rounds. Its parameters
