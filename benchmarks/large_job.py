@@ -85,6 +85,9 @@ class _PlayedNode:
     async def upload(self, _):
         return []
 
+    async def room(self):
+        return 0
+
     async def files(self, _):
         return self._names
 

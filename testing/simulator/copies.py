@@ -79,6 +79,9 @@ class Copies:
     async def gathered_list(self, save):
         return self._gathered.get(save)
 
+    async def room(self):
+        return 2**30 if self._workload.has_room else 0
+
     async def files(self, save):
         return sorted(self._files.get(save, ()))
 
@@ -100,15 +103,13 @@ class Copies:
 
     async def fetch(self, order, peers):
         workload = self._workload
-        is_blocked, is_copy = workload.are_peers_blocked, order.room is not None
-        seconds = self._audit.chance.choice(workload.copy_seconds) if is_copy else 0.2
-        has_no_room = is_copy and not workload.has_room and workload.is_sharded
-        names = [] if has_no_room else order.files
-        self._copied_to_it |= {order.save} if is_copy and names else set()
+        is_blocked, names = workload.are_peers_blocked, order.files
+        seconds = self._audit.chance.choice(workload.copy_seconds) if order.is_copy else 0.2
+        self._copied_to_it |= {order.save} if order.is_copy else set()
         await asyncio.sleep(3 if is_blocked else 0)
         # The files arrive one by one, so that a loss may leave a part of them.
         for name in names:
             await asyncio.sleep(seconds / len(names))
             self.add(order.save, self.served_by(peers, order.save) & {name})
         arrived = [name for name in names if name in self._files.get(order.save, ())]
-        return Fetched(order.number, order.save, arrived, 0 if has_no_room else None)
+        return Fetched(order.number, order.save, arrived)

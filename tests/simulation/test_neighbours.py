@@ -42,6 +42,12 @@ def test_a_kill_during_a_slow_copy_leads_back_to_the_last_that_was_finished(node
     assert base_of(cluster, 1) == [copied] and number(copied) < number(newest(cluster.audit.ever_held))
 
 
+def test_a_copied_save_whose_upload_has_failed_still_serves_after_a_kill():
+    faults = [Fault(5, "failed upload", 0), Fault(24, "kill", 2, None)]
+    cluster = run(2, 3, faults, {"upload_interval": 12}, copy_seconds=(4,), upload_seconds=(4,))
+    assert base_of(cluster, 1) == ["round-0-2"]
+
+
 def test_a_job_that_waits_for_a_replacement_stores_the_copied_save_meanwhile():
     faults = [Fault(32, "kill", 1, 40), Fault(50, "kill", 0, 22)]
     cluster = run(2, 2, faults, restarts=2, copy_seconds=(12,))

@@ -180,6 +180,9 @@ class RealWorkerGroup:
                 told = ["Its last output, which log_ranks hides:", *(f"  {line}" for line in lines)]
                 failure.detail = "\n".join([*failure.detail.splitlines(), *told])
             failure.hints += self._advisor.hints(failure)
+            # NVML is asked in any case, so that errors which CUDA has reported are not taken for new ones later.
+            report = self._advisor.gpu_health.report(failure)
+            failure.device_report = failure.device_report or report
         if self._termination_log:
             self._termination_log.write_if_oom_killed(f"Rank {rank} {failure.summary if failure else 'returned'}")
 

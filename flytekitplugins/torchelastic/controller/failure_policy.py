@@ -54,9 +54,9 @@ def close_round(
     faulty = [name for name, reason in reasons if reason in (StopReason.FAULT, StopReason.STOPPED)]
     failures = [failure for report in reports.values() for failure in report.failures]
 
-    def order(failure: Failure) -> tuple[int, bool, int]:
+    def order(failure: Failure) -> tuple[bool, int, int]:
         asked_at = faulty.index(failure.node) if failure.node in faulty else len(faulty)
-        return _LATER_CAUSES.get(failure.kind, 0), not failure.device_report, asked_at
+        return not failure.device_report, _LATER_CAUSES.get(failure.kind, 0), asked_at
 
     # The sort is stable, and each node lists its own failures by its own clock.
     failures.sort(key=order)

@@ -23,11 +23,15 @@ _PEER_GONE = re.compile(
     r"|broken pipe|read error|failed to recv|remote process exited|ncclRemoteError|communicator was aborted",
     re.IGNORECASE,
 )
-_DEVICE = re.compile(
-    r"uncorrectable (ECC|NVLink)|fallen off the bus|busy or unavailable"
+_HARDWARE = re.compile(
+    rf"{_NCCL}|uncorrectable (ECC|NVLink)|fallen off the bus|busy or unavailable"
     r"|CUDA error: (unspecified launch failure|unknown error|system not yet initialized)|CUDA unknown error"
 )
-_HARDWARE = re.compile(rf"{_NCCL}|{_DEVICE.pattern}")
+# "Cuda failure" is how NCCL passes CUDA's words on. An error of NVLink there may come from the other end.
+_OWN_DEVICE = re.compile(
+    r"(CUDA error|Cuda failure).*uncorrectable ECC|GPU.* fallen off the bus|CUDA unknown error"
+    r"|CUDA error: (uncorrectable NVLink|unspecified launch failure|unknown error|.*busy or unavailable)"
+)
 # NCCL reports these as it does a broken device.
 _USERS_OWN = re.compile(
     rf"Duplicate GPU detected|out of memory|{FAILED_GPU_ALLOCATION}|Failed to CUDA host [cm]?alloc"
@@ -55,7 +59,7 @@ def _message(error: BaseException) -> str:
 def _device_report(error: BaseException) -> str | None:
     """Returns the line in which CUDA has reported a fault of the rank's own device, if it has."""
     links = (link for link in _chain(error) if _kind_of_torch_error(link) is FailureKind.HARDWARE)
-    return next((line for link in links for line in _message(link).splitlines() if _DEVICE.search(line)), None)
+    return next((line for link in links for line in _message(link).splitlines() if _OWN_DEVICE.search(line)), None)
 
 
 def _kind_of_torch_error(error: BaseException) -> FailureKind | None:

@@ -70,6 +70,23 @@ def _installed() -> list[tuple[str, Gpu]]:
     return found
 
 
+def uncorrected_errors() -> dict[str, int]:
+    """Returns the count of uncorrectable ECC errors by UUID, for each GPU that still answers."""
+    counts = {}
+    with _nvml() as nvml:
+        for index in range(nvml.nvmlDeviceGetCount() if nvml else 0):
+            with contextlib.suppress(nvml.NVMLError):
+                handle = nvml.nvmlDeviceGetHandleByIndex(index)
+                uuid = nvml.nvmlDeviceGetUUID(handle)
+                counts[uuid] = 0
+                try:
+                    kind = nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED
+                    counts[uuid] = nvml.nvmlDeviceGetTotalEccErrors(handle, kind, nvml.NVML_VOLATILE_ECC)
+                except nvml.NVMLError_GpuIsLost:
+                    del counts[uuid]
+    return counts
+
+
 def _mig_uuids(nvml: Any, handle: Any) -> list[str]:
     uuids = []
     with contextlib.suppress(nvml.NVMLError):

@@ -10,6 +10,7 @@ from ..core import machine
 from ..core.machine import SHM_PATH
 from ..core.text import size
 from ..protocol.records.failures import Failure, FailureKind
+from .gpu_health import GpuHealth
 
 SHARED_MEMORY = re.compile(
     r"SIGBUS|[Bb]us error|(shared memory|shm|</torch_)[^\n]*No space left|No space left[^\n]*(/dev/shm|/psm_)"
@@ -38,6 +39,7 @@ class Advisor:
 
     def __init__(self, config: Config) -> None:
         self._config = config
+        self.gpu_health = GpuHealth()
         self.begin_round()
 
     def begin_round(self) -> None:

@@ -266,6 +266,8 @@ class Holding(Message):
     port: int = 0
     parts: list[FileList] = field(default_factory=list)
     """These have the same files' sizes and checksums, for a new controller. An agent gives them only as it connects."""
+    room: int = 0
+    """In a job that copies to neighbours, checkpoints may take so many bytes of the node's memory."""
 
 
 @dataclass(frozen=True)
@@ -370,11 +372,8 @@ class Fetch(Message):
     save: str
     files: list[str]
     peers: list[Peer]
-    room: int | None = None
-    """A neighbour takes large files only if checkpoints may have so many bytes of its memory, and uses no disk.
-
-    This is None in a handover, which takes the files in any case.
-    """
+    is_copy: bool = False
+    """Whether the files are a neighbour's, which may come slowly and only into memory. Otherwise it is a handover."""
 
 
 @dataclass(frozen=True)
@@ -384,8 +383,6 @@ class Fetched(Message):
     number: int
     save: str
     files: list[str]
-    room: int | None = None
-    """This is the room that the node has, if it has left files out for lack of it."""
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ class Pair:
         files, checksums, _ = await self.keepers[0].finish(save, [])
         await self.keepers[1].finish(save, [])
         await self.keepers[1].keep_list(FileList(record(number), [], 0, files, checksums), [])
-        return Fetch(0, save, sorted(files.keys() - self.nodes[1].copies.names(save)), [], 32 * MIB)
+        return Fetch(0, save, sorted(files.keys() - self.nodes[1].copies.names(save)), [], is_copy=True)
 
     async def copy(self, order):
         return await self.keepers[1].fetch(order, self.peers)
@@ -80,16 +80,6 @@ def test_steady_copying_takes_no_fresh_memory_and_gives_the_neighbours_bytes(pai
     assert inodes[1:] == [inodes[1]] * 5 and len(inodes[1]) == 4
 
 
-def test_with_no_room_for_shards_only_the_small_files_come_and_none_goes_to_the_disk(pair):
-    node = pair.nodes[1]
-    node.copies.free_memory = lambda: 20 * MIB
-    order = asyncio.run(pair.save(1))
-    answer = asyncio.run(pair.copy(order))
-    (left_out,) = set(order.files) - set(answer.files)
-    assert pair.nodes[0].copies.files(order.save)[left_out] > 4 * MIB and answer.files
-    assert answer.room == pytest.approx(12 * MIB, rel=0.01) and not list(node.copies.disk.glob("*/*.*"))
-
-
 def test_a_slow_copy_is_neither_given_up_nor_keeps_other_saves_memory_from_being_used_again(pair, mocker):
     may_go_on, connect = threading.Event(), peers.PeerFiles._connect
     mocker.patch.object(peers.PeerFiles, "_connect", lambda *given: may_go_on.wait() and connect(*given))
@@ -122,6 +112,8 @@ def test_a_new_round_frees_the_memory_that_waited_for_the_neighbours_next_files(
         before = pair.large_inodes()
         settled = Settled(0, CatalogEntry(), "next", [HeldCheckpoint(record(2))])
         await pair.keepers[1].retire(settled)
-        return len(before), len(pair.large_inodes())
+        at_start = pair.large_inodes()
+        await pair.keepers[1].retire(Settled(0, CatalogEntry(), "next"))
+        return len(before), len(at_start), list(pair.nodes[1].copies.memory.glob("outdated*/*"))
 
-    assert asyncio.run(copy_and_restart()) == (4, 3)
+    assert asyncio.run(copy_and_restart()) == (4, 3, [])

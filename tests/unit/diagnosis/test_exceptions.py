@@ -93,6 +93,8 @@ def caused_by(error, cause):
         (RuntimeError("NCCL error: unhandled cuda error"), ""),
         (RuntimeError("CUDA error: out of memory, and the device is busy or unavailable"), ""),
         (RuntimeError("CUDA error: an illegal memory access was encountered"), ""),
+        (RuntimeError("NCCL error: unhandled cuda error\nCuda failure 'uncorrectable NVLink error'"), ""),
+        (RuntimeError("the feature store is busy or unavailable"), ""),
         (ValueError(ECC), ""),
     ],
 )

@@ -15,7 +15,7 @@ from ...checkpoint.tiers.neighbours_files import NeighboursFiles
 from ...core.log import log
 from ...protocol.file_lists import FileList
 from ...protocol.messages import Fetch, Fetched, Peers, Settled, Upload
-from ...protocol.records.checkpoints import NanSearch
+from ...protocol.records.checkpoints import NanSearch, number_in_round
 from ...protocol.settings import Settings
 from ...storage import checksums
 from ...storage.blobs import Blobs
@@ -54,6 +54,9 @@ class CopyKeeper(Protocol):
 
     async def gathered_list(self, save: str) -> FileList | None:
         """Returns the whole list, if a rank has put that together from the nodes' parts."""
+
+    async def room(self) -> int:
+        """Returns how many bytes the copies may take in memory, or 0 in a job that copies nothing to neighbours."""
 
     async def files(self, save: str) -> list[str]: ...
     async def retire(self, settled: Settled) -> None:
@@ -114,6 +117,10 @@ class RealCopyKeeper:
         with_nan = [span.name for span in parameters if span in spans_with_nan.get(span.file, ())]
         return FinishedCopy(files, sums, with_nan[:1] if parameters else None)
 
+    async def room(self) -> int:
+        has_neighbours = self.server and self._settings.upload_interval is not None
+        return await self._in_order(self._copies.room) if has_neighbours else 0
+
     async def files(self, save: str) -> list[str]:
         return await self._in_order(self._copies.names, save)
 
@@ -147,8 +154,12 @@ class RealCopyKeeper:
             lambda save: settled.needs(save) or save in self._fetcher.busy,
             2 if self._settings.upload_interval is not None and needed < 2 else 1,
             self._uploading,
-            lambda save: self._neighbours_files.take_back(save, may_reuse=save not in self._uploading),
+            self._take_back,
         )
+
+    def _take_back(self, save: str) -> None:
+        may_reuse = number_in_round(save, self._round_id) > 0 and save not in self._uploading
+        self._neighbours_files.take_back(save, may_reuse)
 
     def _put(self, order: Upload, name: str, is_given_up: threading.Event) -> bool:
         """Uploads one file, and returns whether the node had an intact copy of it."""

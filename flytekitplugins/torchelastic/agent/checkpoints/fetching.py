@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,17 +16,6 @@ from ...core.log import log
 from ...protocol.messages import Fetch, Fetched, Peers
 
 _Receiving = Callable[[str, str, int], contextlib.AbstractContextManager[Path]]
-# A node with no room for shards still takes a hundredth of its room in small files, and at least so many bytes.
-_LEAST_FOR_SMALL_FILES = 2**20
-
-
-def _small_files(sizes: Mapping[str, int], room: int) -> dict[str, int]:
-    left = max(room // 100, _LEAST_FOR_SMALL_FILES) if room else 0
-    chosen = {}
-    for name in sorted(sizes, key=sizes.__getitem__):
-        if (left := left - sizes[name]) >= 0:
-            chosen[name] = sizes[name]
-    return chosen
 
 
 class FileFetcher:
@@ -61,15 +50,11 @@ class FileFetcher:
         # A rank may have fetched some for its load.
         sizes = {name: listed.files[name] for name in order.files if not copies.find(save, name)}
         receiving: _Receiving = copies.receiving
-        scarce_room = None
-        if order.room is not None:
-            if (room := copies.room()) < order.room and (small := _small_files(sizes, room)) != sizes:
-                sizes = small
-                scarce_room = room
+        if order.is_copy:
             self._neighbours_files.expect(sizes)
             receiving = self._neighbours_files.receiving
         # The controller or the next round's ranks report a blocked port, once for the whole job.
-        source = PeerFiles(peers, lambda *_: None, set(), LEAST_SPEED if order.room is None else 0, is_given_up)
+        source = PeerFiles(peers, lambda *_: None, set(), 0 if order.is_copy else LEAST_SPEED, is_given_up)
 
         def fetch_one(name: str) -> None:
             if is_given_up.is_set():
@@ -81,7 +66,7 @@ class FileFetcher:
         with ThreadPoolExecutor(STREAMS, "elastic-fetch") as pool:
             list(pool.map(fetch_one, sizes))
         arrived = [name for name in order.files if copies.find(save, name)]
-        return Fetched(order.number, save, arrived, scarce_room)
+        return Fetched(order.number, save, arrived)
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)

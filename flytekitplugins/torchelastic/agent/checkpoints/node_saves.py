@@ -273,7 +273,7 @@ class NodeSaves:
             has_fetched = known is not None and not known.files.keys() >= set(names)
             if has_fetched and (whole := await self._copies.gathered_list(save)):
                 await self._add_to_list(whole.part(names), [])
-        return Holding(files, self._copies.port)
+        return Holding(files, self._copies.port, room=await self._copies.room())
 
     async def _settle(self, settled: Settled) -> None:
         if settled.round_id == self._round_id and settled.number >= (self._unsettled or 0):

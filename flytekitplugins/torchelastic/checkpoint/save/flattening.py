@@ -126,7 +126,6 @@ class FlattenedState:
     def add_digest(self, value: ValueToStore, found: str) -> None:
         value.digest = found
         value.identity += found
-        value.lacks_digest = False
         for name, _ in value.chunks:
             self.manifest.items[name] = replace(self.manifest.items[name], digest=found)
 

@@ -156,13 +156,13 @@ class SaveWriter:
             path, starts = self._write_pack(save, flattened, pack)
             offsets[path.name] = starts
 
-        # Anything else stays in this thread, whose stream has the GPU's work that comes before.
+        # These get their names as they are written. The mixed ones stay in this thread, whose stream a GPU may need.
         plain = [pack for pack in packs if all(value.lacks_digest for value in pack)]
+        mixed = [pack for pack in packs if 0 < sum(value.lacks_digest for value in pack) < len(pack)]
         with ThreadPoolExecutor(min(torch.get_num_threads(), _COPIES_AT_ONCE), "elastic-copy") as pool:
             list(pool.map(write, plain))
-        for pack in packs:
-            if any(value.lacks_digest for value in pack):
-                write(pack)
+        for pack in mixed:
+            write(pack)
         files = {_name_of(pack): pack for pack in packs}
         # Each rank begins elsewhere, so it mostly writes the files that it has mapped before.
         order = list(files.items())

@@ -161,7 +161,7 @@ class CheckpointCoordinator:
                 self._uploads.note_answer(agent, message)
             case Fetched():
                 if order := self._fetches.note_answer(agent, message):
-                    (self._handover if order.room is None else self._copier).note_answer(agent, order, message)
+                    (self._copier if order.is_copy else self._handover).note_answer(agent, order, message)
             case Damaged(uri, problem):
                 self._catalog.note_damage(uri, problem)
             case TookFallback(fallback):

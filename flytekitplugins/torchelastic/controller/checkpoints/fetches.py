@@ -28,14 +28,12 @@ class Fetches:
         }
         return list(self._orders.values())
 
-    def order(
-        self, agent: int, save: HeldSave, names: list[str], sources: Iterable[int], room: int | None = None
-    ) -> None:
-        """With a `room`, it is a copy to a neighbour, which replaces no other order."""
-        if room is not None and agent in self._orders:
+    def order(self, agent: int, save: HeldSave, names: list[str], sources: Iterable[int], is_copy: bool) -> None:
+        """A copy to a neighbour replaces no other order."""
+        if is_copy and agent in self._orders:
             return
         peers = [self._holdings.holders[source].peer for source in sources]
-        self._orders[agent] = Fetch(next(self._numbers), save.id, names, peers, room)
+        self._orders[agent] = Fetch(next(self._numbers), save.id, names, peers, is_copy)
         self._send(agent, Listed(save.file_list.part(names)))
         self._send(agent, self._orders[agent])
 

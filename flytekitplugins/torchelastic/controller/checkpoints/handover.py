@@ -48,7 +48,7 @@ class Handover:
         Its orders replace those that copy to a neighbour.
         """
         holders = self._holdings.holders
-        if any(order.room is None for order in self._fetches.under_way()):
+        if any(not order.is_copy for order in self._fetches.under_way()):
             return
         for save, names in reversed(self.at_risk().items()):
             if heirs := self._heirs(save):
@@ -57,5 +57,5 @@ class Handover:
                 shares = Shares(save.file_list.files, load)
                 shares.deal(sorted(names), heirs)
                 for agent, share in shares.names.items():
-                    self._fetches.order(agent, save, share, sources)
+                    self._fetches.order(agent, save, share, sources, is_copy=False)
                 return

@@ -30,6 +30,8 @@ class Holder:
     port: int | None = None
     """The port is None until the agent has said what it holds. A pod that could not load the task never does."""
     is_leaving: bool = False
+    room: int = 0
+    """Checkpoints may take so many bytes of its memory."""
 
     @property
     def peer(self) -> Peer:
@@ -173,6 +175,7 @@ class Holdings:
 
     def note(self, agent: int, holding: Holding) -> None:
         self.holders[agent].port = holding.port
+        self.holders[agent].room = holding.room
         for part in holding.parts if self.is_inheriting else ():
             self._inherit(part)
         for save in self.all_saves:
@@ -189,27 +192,32 @@ class Holdings:
         del self.holders[agent]
         for save in self.all_saves:
             save.forget(agent)
-        self._sort_out_backups()
+        self._restore_needed()
 
     def drop(self, saves: Collection[HeldSave]) -> None:
         """Takes these saves from the ranks' sight. Those that the loss of a node would call for become backups."""
         self.backups += [save for save in self.saves if save in saves]
         self.saves = [save for save in self.saves if save not in saves]
-        self._sort_out_backups()
+        self.note_copies()
+        self._restore_needed()
 
-    def _sort_out_backups(self) -> None:
-        """Keeps only the backups that are needed, and brings back each for which no newer save is whole."""
-        saves = self.all_saves
-        for save in () if self.stores_every_save else saves:
+    def note_copies(self) -> None:
+        """Marks the saves that have become copied, and drops the backups that are needed no more."""
+        for save in () if self.stores_every_save else self.all_saves:
             if not save.was_copied and save.is_copied:
                 save.was_copied = True
                 self.stored_and_copied.pop(save.series, None)
-        copied = newest_of_each_series(save for save in saves if save.was_copied).values()
-        backups = [save for save in self.backups if save in copied or save is self.copying]
-        whole = newest_of_each_series(save for save in self._oldest_first(self.saves + backups) if save.is_whole)
-        restored = [save for save in backups if whole.get(save.series) is save and not save.error]
-        self.saves = self._oldest_first(self.saves + restored)
-        self.backups = [save for save in backups if save not in restored]
+        copied = newest_of_each_series(save for save in self.all_saves if save.was_copied).values()
+        self.backups = [save for save in self.backups if save in copied or save is self.copying]
+
+    def _restore_needed(self) -> None:
+        """Brings each backup back for which no newer save is whole, so that it can be stored or handed over."""
+        whole = newest_of_each_series(save for save in self.all_saves if save.is_whole).values()
+        self._restore([save for save in self.backups if save in whole and not save.error])
+
+    def _restore(self, backups: list[HeldSave]) -> None:
+        self._remove(backups)
+        self.saves = self._oldest_first(self.saves + backups)
 
     def _remove(self, saves: Collection[HeldSave]) -> None:
         self.saves = [save for save in self.saves if save not in saves]
@@ -247,5 +255,6 @@ class Holdings:
         for save in bases:
             save.error = ""
         self.lineage = Lineage(round_id, [save.id for save in saves])
-        self._sort_out_backups()
+        self._restore([save for save in bases if save in self.backups])
+        self.note_copies()
         return lost

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Callable, Mapping
 
 from ...core import text
 from ...core.concurrency import Clock, in_turns
 from ...protocol.messages import Fetch, Fetched
-from ...protocol.records.checkpoints import newest_of_each_series
+from ...protocol.records.checkpoints import newest_of_each_series, number_in_round
 from .fetches import Fetches
 from .holdings import HeldSave, Holdings
 
@@ -21,6 +22,7 @@ MOST_OF_NEIGHBOUR = 3
 _PAUSE_FACTOR = 10
 # The first failures may be a node's loss that the controller has yet to notice.
 _FAILURES_TO_WARN = 3
+_LEAST_FOR_SMALL_FILES = 2**20
 _COST = "a killed node will cost the steps since the last upload"
 
 
@@ -45,6 +47,15 @@ def choose_neighbours(machines: Mapping[int, str]) -> dict[int, int]:
             others = group[position + 1 :] + group[:position]
             neighbours[node] = next((other for other in others if places[other] != places[node]), others[0])
     return neighbours
+
+
+def _small_files(save: HeldSave, names: list[str], room: int) -> list[str]:
+    """Returns the smallest of these files, up to a hundredth of a node's room."""
+    sizes = save.file_list.files
+    limit = max(room // 100, _LEAST_FOR_SMALL_FILES) if room else -1
+    smallest_first = sorted(names, key=sizes.__getitem__)
+    totals = itertools.accumulate(map(sizes.__getitem__, smallest_first))
+    return [name for name, total in zip(smallest_first, totals, strict=True) if total <= limit]
 
 
 class NeighbourCopier:
@@ -73,7 +84,7 @@ class NeighbourCopier:
         self._failures = 0
         """So many of the round's copies have failed in a row."""
         self._failed_on = ""
-        """This names a node on which the latest copy has failed, for another reason than its memory."""
+        """This names a node on which the latest copy has failed."""
 
     def begin_round(self, agents: list[int]) -> None:
         self._in_round = agents
@@ -82,18 +93,8 @@ class NeighbourCopier:
         self._failures = 0
 
     def note_answer(self, agent: int, order: Fetch, answer: Fetched) -> None:
-        name = self._holdings.holders[agent].name
-        if answer.room is not None:
-            assert order.room
-            self._warn(
-                "no room for copies",
-                f"{name} has no room for its neighbour's shards, so {_COST}. Checkpoints may take "
-                f"{text.size(answer.room)} of its memory, and would need {text.size(order.room)}. Raise "
-                f"dshm_size_limit and the memory by {text.size(2 * (order.room - answer.room))}, or shorten "
-                "upload_interval.",
-            )
-        elif len(answer.files) < len(order.files):
-            self._failed_on = name
+        if len(answer.files) < len(order.files):
+            self._failed_on = self._holdings.holders[agent].name
 
     def _nodes(self) -> list[int]:
         """Returns the nodes to pair: the round's, and for a round of one node, any that waits beside it."""
@@ -125,8 +126,8 @@ class NeighbourCopier:
             if self._failures == _FAILURES_TO_WARN:
                 self._warn(
                     "copies fail",
-                    f"{self._failed_on} cannot fetch its neighbour's files, so {_COST}. A NetworkPolicy may block the "
-                    "ports between the job's pods.",
+                    f"{self._failed_on} cannot fetch its neighbour's files, so {_COST}. Unless its own log says why, "
+                    "a NetworkPolicy may block the ports between the job's pods.",
                 )
             pause = _PAUSE_FACTOR * (self._clock.monotonic() - since)
             await changes.until(lambda: not self._failures or self._in_round is not in_round, pause)  # noqa: B023
@@ -138,9 +139,9 @@ class NeighbourCopier:
         self._tried[save.series] = save.id
         holdings.copying = save
         await self._order_fetches(save)
-        await holdings.changes.until(lambda: all(order.room is None for order in self._fetches.under_way()))
+        await holdings.changes.until(lambda: not any(order.is_copy for order in self._fetches.under_way()))
         holdings.copying = None
-        holdings.drop_superseded()
+        holdings.note_copies()
         self._publish()
 
     async def _order_fetches(self, save: HeldSave) -> None:
@@ -151,14 +152,35 @@ class NeighbourCopier:
         for source in save.files:
             # A node beside the round may still have a part of the save that the round began with.
             sources[neighbours.get(source, nodes[source % len(nodes)])].append(source)
-        async for agent, its_sources in in_turns(sources.items()):
-            if not holdings.find(save.id) or not holdings.holders.keys() >= {agent, *its_sources}:
-                continue
-            if names := sorted(name for source in its_sources for name in save.only_on([source])):
-                self._fetches.order(agent, save, names, its_sources, self._room(agent, save, save.size_of(names)))
+        wanted = {
+            agent: sorted(name for source in its_sources for name in save.only_on([source]))
+            for agent, its_sources in sources.items()
+        }
+        async for agent, names in in_turns(self._within_room(save, nodes, wanted).items()):
+            if names and holdings.find(save.id) and holdings.holders.keys() >= {agent, *sources[agent]}:
+                self._fetches.order(agent, save, names, sources[agent], is_copy=True)
 
-    def _room(self, agent: int, save: HeldSave, fetched: int) -> int:
-        """Returns the most bytes that the node may come to hold. With less room, its own saves could be slowed."""
+    def _within_room(self, save: HeldSave, nodes: list[int], wanted: dict[int, list[str]]) -> dict[int, list[str]]:
+        """Leaves only the small files unless all nodes have room. Each keeps more of its own saves during a copy."""
+        holders = self._holdings.holders
+        needs = {agent: self._most_held(agent, save, save.size_of(wanted.get(agent, ()))) for agent in nodes}
+        agent = max(nodes, key=lambda agent: needs[agent] - holders[agent].room)
+        if (missing := needs[agent] - holders[agent].room) <= 0:
+            return wanted
+        small = {node: _small_files(save, names, holders[node].room) for node, names in wanted.items()}
+        # The ranks' loads may have copied the save that the round began with, which nobody has reported yet.
+        is_of_round = number_in_round(save.id, self._holdings.lineage.round_id)
+        if is_of_round and any(len(small[node]) < len(wanted[node]) for node in wanted):
+            self._warn(
+                "no room for copies",
+                f"{holders[agent].name} has no room for shards to be copied to a neighbour, so {_COST}. Checkpoints "
+                f"may take {text.size(holders[agent].room)} of its memory, and would need {text.size(needs[agent])}. "
+                f"Raise dshm_size_limit and the memory by {text.size(2 * missing)}, or shorten upload_interval.",
+            )
+        return small
+
+    def _most_held(self, agent: int, save: HeldSave, fetched: int) -> int:
+        """Returns the most bytes that the node may come to hold. With less room, its own saves could go to the disk."""
         others = (other for other in self._holdings.all_saves if other.series != save.series)
         of_other_series = sum(other.size_of(other.files.get(agent, ())) for other in others)
         return MOST_OWN * save.written.get(agent, fetched) + MOST_OF_NEIGHBOUR * fetched + of_other_series

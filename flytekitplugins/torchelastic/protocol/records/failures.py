@@ -69,7 +69,7 @@ class Failure(Record):
     time: float = 0.0
     """This serves for display and for the order within one node. Clocks of different nodes are never compared."""
     device_report: str = ""
-    """With these words CUDA has reported a fault of the rank's own device. NCCL's errors may be those of a victim."""
+    """With these words CUDA or NVML has reported a fault of the node's GPU. NCCL's errors may be those of a victim."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class DeviceFaults(Record):
 
     pod_id: str
     evidence: list[str]
-    """These say for the latest two what CUDA has reported, and in which round."""
+    """These say for the latest two what was reported, and in which round."""
 
     @property
     def is_bad(self) -> bool:
