@@ -60,3 +60,14 @@ def rehearse(folder, source, *words, task="train"):
     """Writes the source to train.py, rehearses its task with `--json`, and returns the finished `Rehearsing`."""
     Path(folder, "train.py").write_text(source)
     return Rehearsing(folder, "--json", *words, task=task).finish()
+
+
+def sampled_for_ci(cases, every):
+    """Returns named cases as a test's parameters. CI has time for one in `every`, and `make test-long` has the rest."""
+    # The benchmarks use this module too, and need no pytest.
+    import pytest
+
+    return [
+        pytest.param(case, id=name, marks=pytest.mark.long if number % every else pytest.mark.slow)
+        for number, (name, case) in enumerate(cases.items())
+    ]

@@ -147,7 +147,12 @@ class Audit:
     def note_leaving(self, node):
         """Notes what is lost with a node that exits of its own accord."""
         alive = [other for other in self.nodes if not other.process.is_dead]
-        others = [other for other in alive if other is not node]
+        # A node takes a few requests to go once it is dismissed, and another may have been killed meanwhile.
+        others = [
+            other
+            for other in self.nodes
+            if other is not node and (other in alive or other.killed_at > self.timeline.now - 5)
+        ]
         if self._is_announced:
             lost = [held for held in self.unstored() if self._is_on(alive, held) and not self._is_on(others, held)]
             self.lost_by_leaving += lost

@@ -136,6 +136,8 @@ class Pod:
         self.code = code
         self.process.kill()
         self.interface.close()
+        if self.launcher and code == 137:
+            self.launcher.copies.killed_at = cluster.timeline.now
         if self.launcher and self.launcher.group:
             self.launcher.group.end(is_noticed)
         cluster.exits.append((cluster.timeline.now, self.name, code, cluster.result_files()))

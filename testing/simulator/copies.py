@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import math
 
 from flytekitplugins.torchelastic.agent.checkpoints.copy_keeper import FinishedCopy
 from flytekitplugins.torchelastic.protocol.messages import Fetched
@@ -19,6 +20,7 @@ class Copies:
         self._parts, self._gathered = {}, {}
         """By save, these have the node's part of the list of files, and what its ranks have gathered of the whole."""
         self._token, self._copied_to_it = None, set()
+        self.killed_at = -math.inf
         audit.nodes.append(self)
         self.port = len(audit.nodes)
 

@@ -108,16 +108,25 @@ class Scenario:
         if chance.random() < 0.3:
             self.start_up, self.has_handler = chance.choice([1, 10]), chance.random() < 0.5
         self.setup = chance.choice([0, 0, 0, 4, 25])
-        copy_seconds = chance.choice([(0.2,), (0.2, 3), (2, 7, 12)])
+        copy_seconds = chance.choice([(0.2,), (4,), (2, 7, 12)])
         self.workload = replace(self.workload, copy_seconds=copy_seconds, has_room=chance.random() < 0.9)
         if self.options["upload_interval"] is not None and chance.random() < 0.4:
-            # Two nodes go amid the copies: at once, or the second during the takeover or the next round's start.
-            moment, self.seconds = chance.uniform(25, 45), 40
-            for node, delay in zip(chance.sample(range(self.high), 2), (0, chance.choice([0, 0.1, 1, 4])), strict=True):
-                self.faults.append(Fault(moment + delay, chance.choice(["kill", "kill", "crash", "preempt"]), node))
+            self._lose_nodes_amid_copies(chance)
         if chance.random() < 0.15:
             self.faults.append(Fault(chance.uniform(5, 25), "bad gpu", chance.randrange(self.high)))
             self.max_restarts += chance.choice([0, 3])
+
+    def _lose_nodes_amid_copies(self, chance):
+        """One node goes, and maybe a second: at once, or during the takeover or the next round's start."""
+        if chance.random() < 0.6:
+            # Other faults would mostly have ended the round before.
+            self.faults, self.arrivals, self.earlier, self.setup = [], {}, None, 0
+        self.workload = replace(self.workload, is_sharded=True)
+        self.seconds, self.max_restarts = 40, self.max_restarts + 1
+        moment = chance.uniform(22, 45)
+        delays = [0, chance.choice([0, 0.1, 1, 4])][: chance.randint(1, 2)]
+        for node, delay in zip(chance.sample(range(self.high), 2), delays, strict=False):
+            self.faults.append(Fault(moment + delay, chance.choice(["kill", "kill", "crash", "preempt"]), node))
 
     def start(self):
         world = World(self.seed, 200_000 * self.high, self.latency, self.is_atomic)

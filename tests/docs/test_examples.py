@@ -72,7 +72,7 @@ def test_fsdp2():
 
 
 @needs("transformers")
-@pytest.mark.slow
+@pytest.mark.long
 def test_fine_tuning_a_public_language_model():
     from huggingface_hub import snapshot_download
 

@@ -3,7 +3,7 @@
 import pytest
 
 from testing.harness.flyte import ROOT
-from testing.harness.rehearsing import rehearse
+from testing.harness.rehearsing import rehearse, sampled_for_ci
 from testing.programs.printed import LOOPS
 
 
@@ -11,9 +11,8 @@ def test_the_loops_are_found():
     assert len(LOOPS) == 12
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("source", LOOPS.values(), ids=LOOPS)
+@pytest.mark.parametrize("source", sampled_for_ci(LOOPS, every=4))
 def test_no_fault_changes_a_weight(tmp_path, source):
     (tmp_path / "loop.py").write_text(source)
     done = rehearse(tmp_path, (ROOT / "testing/programs/printed_loop_task.py").read_text())

@@ -4,12 +4,13 @@ import re
 
 import pytest
 
-from testing.harness.rehearsing import rehearse
+from testing.harness.rehearsing import rehearse, sampled_for_ci
 from testing.programs import mistakes
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = pytest.mark.timeout(600)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", mistakes.RIGHT)
 def test_a_right_program_is_the_same_after_each_fault(tmp_path, name):
     done = rehearse(tmp_path, mistakes.right(name))
@@ -18,7 +19,7 @@ def test_a_right_program_is_the_same_after_each_fault(tmp_path, name):
     assert done.code == 0 and "would not have survived" not in done.output
 
 
-@pytest.mark.parametrize("mistake", mistakes.MISTAKES.values(), ids=mistakes.MISTAKES)
+@pytest.mark.parametrize("mistake", sampled_for_ci(mistakes.MISTAKES, every=2))
 def test_a_planted_mistake_is_found(tmp_path, mistake):
     done = rehearse(tmp_path, mistakes.with_mistake(mistake), "--fault", mistake.fault)
     (found,) = done.verdicts.values()

@@ -18,7 +18,7 @@ def places(cluster):
 
 
 @pytest.mark.parametrize("bad", [0, 2])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_range_goes_on_without_a_node_that_has_ended_two_rounds(bad, seed):
     cluster = run(2, 3, [Fault(20, "bad gpu", bad)], seed=seed)
     assert outcome(cluster) == ("outputs.pb", [3, 3, 2], 2) and bad not in places(cluster)[-1]

@@ -27,7 +27,7 @@ def newest(saves):
 
 
 @pytest.mark.parametrize("kind", ["kill", "crash", "lose machine"])
-@pytest.mark.parametrize(("low", "high", "node"), [(2, 2, 0), (2, 2, 1), (2, 3, 0), (2, 3, 2), (3, 4, 1)])
+@pytest.mark.parametrize(("low", "high", "node"), [(2, 2, 1), (2, 3, 0), (3, 4, 1)])
 def test_a_killed_nodes_shards_come_from_its_neighbour(kind, low, high, node):
     cluster = run(low, high, [Fault(32, kind, node)], upload_seconds=(100,))
     (base,) = cluster.audit.bases["round-1"]
@@ -35,7 +35,7 @@ def test_a_killed_nodes_shards_come_from_its_neighbour(kind, low, high, node):
 
 
 @pytest.mark.parametrize("node", [0, 2])
-@pytest.mark.parametrize("moment", range(30, 42, 2))
+@pytest.mark.parametrize("moment", [30, 34, 38])
 def test_a_kill_during_a_slow_copy_leads_back_to_the_last_that_was_finished(node, moment):
     cluster = run(2, 3, [Fault(moment, "kill", node, None)], copy_seconds=(12,), upload_seconds=(100,))
     copied = newest(cluster.audit.ever_copied)

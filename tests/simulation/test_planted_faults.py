@@ -182,8 +182,14 @@ def no_held_save_makes_way(mocker):
     mocker.patch.object(holdings.Holdings, "drop_superseded")
 
 
-def no_backup_is_kept(mocker):
-    mocker.patch.object(holdings.Holdings, "drop", holdings.Holdings._remove)
+def the_last_copied_save_is_not_kept(mocker):
+    note_copies = holdings.Holdings.note_copies
+
+    def planted(self):
+        note_copies(self)
+        self.backups = [save for save in self.backups if save is self.copying]
+
+    mocker.patch.object(holdings.Holdings, "note_copies", planted)
 
 
 def one_copy_counts_as_two(mocker):
@@ -216,14 +222,14 @@ def a_bad_node_joins_again(mocker):
         (a_hang_is_not_looked_for, ["hang"], "never ended", 0),
         (an_earlier_attempt_is_not_adopted, None, "was done in the last", 515),
         (an_append_is_not_followed_by_a_listing, None, "had been replaced went on", 508),
-        (a_damaged_entrys_checkpoint_is_not_looked_for, None, "has gone back", 227),
-        (files_are_not_checked_before_a_round, None, "is cut short", 219),
+        (a_damaged_entrys_checkpoint_is_not_looked_for, None, "has gone back", 997),
+        (files_are_not_checked_before_a_round, None, "is cut short", 407),
         (a_round_starts_from_the_store_alone, None, "whole on its nodes", 14),
         (a_leaving_node_is_dismissed_at_once, ["preempt"], "left with the only copy", 30),
-        (the_result_does_not_wait_for_the_upload, None, "newest save is not stored", 183),
-        (no_held_save_makes_way, None, "too many copies", 10),
-        (no_backup_is_kept, None, "newest save that was copied", 839),
-        (one_copy_counts_as_two, None, "counts as copied", 2),
+        (the_result_does_not_wait_for_the_upload, None, "newest save is not stored", 806),
+        (no_held_save_makes_way, None, "too many copies", 41),
+        (the_last_copied_save_is_not_kept, None, "newest save that was copied", 17),
+        (one_copy_counts_as_two, None, "counts as copied", 3),
         (a_bad_node_joins_again, None, "joined a round again", 35),
     ],
 )

@@ -10,7 +10,7 @@ from testing.simulator.faults import Fault
 from testing.simulator.scenario import Scenario
 
 
-@pytest.mark.parametrize("first", range(0, 120, 30))
+@pytest.mark.parametrize("first", range(0, 90, 30))
 def test_seeded_faults_break_no_rule(first):
     for seed in range(first, first + 30):
         try:

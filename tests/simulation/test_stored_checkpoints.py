@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from testing.simulator.faults import Fault
-from testing.simulator.results import outcome
+from testing.simulator.results import base_of, outcome
 from testing.simulator.saving import Workload
 from testing.simulator.scenario import Scenario
 
@@ -89,3 +89,17 @@ def test_finished_series_are_stored_before_the_interval_and_a_node_holds_few(upl
     workload = Workload(upload_seconds=(upload_seconds,), series_each_save=True)
     cluster = Scenario(seconds=80, options={"upload_interval": 1000}, workload=workload).run()
     assert cluster.audit.most_series <= most and len({stored.series for _, stored in cluster.audit.confirmed}) == 16
+
+
+def test_an_upload_before_a_new_controllers_first_round_keeps_what_a_damaged_entry_had_from_the_last_attempt():
+    faults = [
+        Fault(22.3, "outage", 1, 20),
+        Fault(37.9, "preempt", 3),
+        Fault(38, "crash"),
+        Fault(45.9, "damaged catalog"),
+    ]
+    options = {"max_preemptions": 3, "upload_interval": 0}
+    cluster = Scenario(
+        4, 4, 0, faults, seed=1287, options=options, latency=0.3, is_atomic=False, earlier="out of reach"
+    ).run()
+    assert base_of(cluster, 1)

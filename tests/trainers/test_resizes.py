@@ -47,3 +47,4 @@ def test_no_sample_is_skipped_or_repeated(elastic, tmp_path, library):
         assert reason in results[reason] and "Elastic(nnodes=2)" in results[reason]
     assert "The global batch stays 12" in log and "The global batch was 6 at the checkpoint, and is 4 now" in log
     assert library == "transformers" or "model.own_samples could not be put back" in log
+    assert "model.forward" not in log

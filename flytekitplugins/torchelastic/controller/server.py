@@ -69,7 +69,7 @@ class Server:
             job_state_log.state.lineage,
             owner,
             state.settings,
-            functools.partial(job_state_log.amend, owner),
+            self._claim_catalog,
             self._send,
             self._announce_checkpoints,
             self._warn,
@@ -281,6 +281,11 @@ class Server:
         except Exception as error:
             log.warning("The checkpoints were not tidied up: %s", error)
         self._announce_checkpoints()
+
+    async def _claim_catalog(self) -> None:
+        # The only entry may be damaged, and with it what this attempt has taken over from the last.
+        await self._catalog.inherit(await self._services.earlier_attempts(), self.state.settings.join_timeout)
+        await self._catalog.claim(functools.partial(self._job_state_log.amend, self.owner))
 
     async def _prepare(self, history: History) -> Event:
         async def confirm() -> None:

@@ -110,7 +110,11 @@ class Catalog:
             return
         for prefix in earlier:
             await attempts.adopt(self._blobs, prefix, self._lease, patience)
-            if found := await catalog_log.read(self._blobs, prefix):
+            found = await catalog_log.read(self._blobs, prefix)
+            # An upload and a round's preparation may both be asking.
+            if self._is_claimed:
+                return
+            if found:
                 self._begin_with(found)
                 self._adopted_prefixes = [prefix]
                 self.note_failure()

@@ -61,13 +61,13 @@ class CheckpointCoordinator:
         lineage: Lineage,
         owner: Owner,
         settings: Settings,
-        confirm: Callable[[], Awaitable],
+        claim: Callable[[], Awaitable],
         send: Callable[[int, Message], None],
         announce: Callable[[], None],
         warn: Callable[[str, str], None],
         clock: Clock,
     ) -> None:
-        """`confirm` raises if this is the controller no more. `announce` is called when the checkpoints change."""
+        """`claim` makes this the catalog's writer before its first round. `announce` is told of each change."""
         self._catalog = catalog
         self._node = owner.node
         self._settings = settings
@@ -83,7 +83,7 @@ class CheckpointCoordinator:
             catalog=catalog,
             writer=owner.id,
             interval=interval or 0,
-            confirm=confirm,
+            claim=claim,
             send=send,
             publish=self._publish,
             note_upload=self._check_grace,

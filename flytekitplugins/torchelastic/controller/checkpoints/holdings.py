@@ -159,7 +159,9 @@ class Holdings:
 
     def records(self, saves: Iterable[HeldSave]) -> list[HeldCheckpoint]:
         return [
-            HeldCheckpoint(save.checkpoint, self.must_be_stored(save), save.address, save.error, save.is_copied)
+            HeldCheckpoint(
+                save.checkpoint, self.must_be_stored(save), save.address, save.error, save.was_copied and save.is_copied
+            )
             for save in saves
         ]
 

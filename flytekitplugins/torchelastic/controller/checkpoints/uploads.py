@@ -36,7 +36,7 @@ class UploadScheduler:
         catalog: Catalog,
         writer: str,
         interval: float,
-        confirm: Callable[[], Awaitable],
+        claim: Callable[[], Awaitable],
         send: Callable[[int, Message], None],
         publish: Callable[[SaveOutcome | None], None],
         note_upload: Callable[[HeldSave, float], None],
@@ -48,7 +48,7 @@ class UploadScheduler:
         Args:
             writer: The controller's id, from which the names of repeated uploads are made.
             interval: The least time between two uploads of a series, unless something makes one urgent.
-            confirm: Raises if this is the controller no more.
+            claim: Makes this controller the catalog's writer, or raises if it is the controller no more.
             send: Sends a message to the agent of that number.
             publish: Tells all agents which checkpoints are held and stored, and a save's outcome if there is one.
             note_upload: Is told of each save that has been stored, and how many seconds that took.
@@ -58,7 +58,7 @@ class UploadScheduler:
         self._changes = holdings.changes
         self._catalog = catalog
         self._interval = interval
-        self._confirm = confirm
+        self._claim = claim
         self._send = send
         self._publish = publish
         self._note_upload = note_upload
@@ -159,7 +159,7 @@ class UploadScheduler:
         unfinished = []
         try:
             if self._holdings.is_inheriting:
-                await self._catalog.claim(self._confirm)
+                await self._claim()
                 self._holdings.drop_outdated(self._catalog.newest_save)
             if save not in self._holdings.saves:
                 self._publish(None)

@@ -212,6 +212,9 @@ class AttributeOwners:
             return dict(owner if isinstance(owner, dict) else vars(owner))
         usual = _standard_attributes_of(self._base if isinstance(owner, self._base) else torch.nn.Module)
         plain = {name: value for name, value in vars(owner).items() if name not in usual}
+        # Under DDP, Lightning leaves the module's own method behind as an attribute.
+        if getattr(plain.get("forward"), "__func__", None) is type(owner).forward:
+            del plain["forward"]
         tensors = dict([*owner.named_parameters(recurse=False), *owner.named_buffers(recurse=False)])
         if id(owner) not in self._in_model:
             return plain | tensors
