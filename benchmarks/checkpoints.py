@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import itertools
 import re
 import signal
 import statistics
@@ -62,9 +63,8 @@ class Run(training.Run):
     def timed(self, action: Callable, in_turn: bool) -> tuple[Any, float]:
         """Returns the action's result, and the slowest rank's seconds. With `in_turn`, one rank acts at a time."""
         for turn in range(self.world if in_turn else 1):
-            if in_turn:
-                # The last node's agent is still making its checksums.
-                wait_until(lambda: psutil.cpu_percent(0.1) < 25, "idle cores")
+            # An agent may still be making its checksums, or copying its neighbour's files.
+            wait_until(lambda: psutil.cpu_percent(0.1) < 25, "idle cores")
             dist.barrier()
             if turn == self.rank or not in_turn:
                 start = time.perf_counter()
@@ -80,16 +80,19 @@ class Run(training.Run):
         # The collectives of `dcp.async_save` come from another thread, and must not mix with those that time it.
         group = dist.new_group()
         ways: dict[str, tuple[int, Callable]] = {
-            "save_checkpoint": (7, lambda: save_checkpoint({"model": self.state}, 1)),
+            "save_checkpoint": (11, lambda: save_checkpoint({"model": self.state}, 1)),
             "a plain copy": (
-                7,
+                11,
                 lambda: [copy.copy_(tensor) for copy, tensor in zip(copies, tensors.values(), strict=True)],
             ),
             "dcp.async_save": (4, lambda: dcp.async_save(self.state, storage_writer=writer(), process_group=group)),
             "torch.save, checkpoint.save": (1, self.save_as_file),
         }
-        for way, (count, action) in ways.items():
-            for number in range(count):
+        # The machine's speed drifts, so the two that the aim compares take turns. The others' uploads come afterwards.
+        for names in (list(ways)[:2], *([way] for way in list(ways)[2:])):
+            count = ways[names[0]][0]
+            for number, way in itertools.product(range(count), names):
+                action = ways[way][1]
                 made, seconds = self.timed(action, in_turn=self.script["in_turn"] and way != "dcp.async_save")
                 self.note("blocked", way=way, seconds=seconds, is_warm=number > 1 or count == 1)
                 # Of our saves only the last is uploaded, so the store leaves the cores to the ranks.

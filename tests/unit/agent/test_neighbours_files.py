@@ -117,3 +117,15 @@ def test_a_new_round_frees_the_memory_that_waited_for_the_neighbours_next_files(
         return len(before), len(at_start), list(pair.nodes[1].copies.memory.glob("outdated*/*"))
 
     assert asyncio.run(copy_and_restart()) == (4, 3, [])
+
+
+def test_two_saves_that_are_retired_at_once_both_give_their_memory_to_later_ones(pair):
+    async def lag_and_catch_up():
+        for number, kept in enumerate([(1,), (1, 2), (1, 2, 3), (3, 4), (3, 4, 5), (3, 4, 6)], 1):
+            await pair.save(number)
+            await pair.keep(*kept)
+            inodes.append(pair.large_inodes())
+
+    inodes = []
+    asyncio.run(lag_and_catch_up())
+    assert inodes[3:] == [inodes[3]] * 3 and len(inodes[3]) == 4

@@ -148,11 +148,10 @@ class RealCopyKeeper:
             # The next round may have other shards, or no neighbour.
             self._round_id = settled.round_id
             self._neighbours_files.expect({})
-        # While nothing is being uploaded, that copy's memory waits for the next time that something is.
-        needed = len(settled.held) + len(settled.backups) + len(settled.stored_copies)
+        # Between two saves, both an upload and a copy may end. Later saves will need the memory of both again.
         self._copies.retire(
             lambda save: settled.needs(save) or save in self._fetcher.busy,
-            2 if self._settings.upload_interval is not None and needed < 2 else 1,
+            1 if self._settings.upload_interval is None else 2,
             self._uploading,
             self._take_back,
         )
