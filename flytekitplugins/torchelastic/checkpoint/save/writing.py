@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from ...core import machine
 from ...core.once import is_first, mark_of, once
 from ...storage.checksums import digest
 from ..format import folders, layouts
@@ -138,6 +139,7 @@ class SaveWriter:
         self._ranks = ranks
         self._hashed_later_from = _SMALL if local_ranks == 1 else math.inf
         """Only a node's lone rank can write a file before it has the name, by which several would share the work."""
+        self._hashing_threads = min(_HASHES_AT_ONCE, machine.usable_cpus())
         self._start_fraction = local_rank / local_ranks
         """This is the fraction of the way through a save's files at which this rank begins."""
         self._maps: dict[int, MappedFile] = {}
@@ -158,7 +160,7 @@ class SaveWriter:
         # These get their names as they are written. The mixed ones stay in this thread, whose stream a GPU may need.
         plain = [pack for pack in packs if all(value.lacks_digest for value in pack)]
         mixed = [pack for pack in packs if 0 < sum(value.lacks_digest for value in pack) < len(pack)]
-        with ThreadPoolExecutor(_HASHES_AT_ONCE, "elastic-copy") as pool:
+        with ThreadPoolExecutor(self._hashing_threads, "elastic-copy") as pool:
             list(pool.map(write, plain))
         for pack in mixed:
             write(pack)
