@@ -157,6 +157,44 @@ def only_held() -> int:
         time.sleep(1)
 
 
+@task(task_config=Elastic(nnodes=2, max_restarts=1, upload_interval=3600), requests=SMALL)
+def copied_shards() -> int:
+    import torch
+    import torch.distributed as dist
+
+    from flytekitplugins.torchelastic.worker.round import current_round
+
+    ranks()
+    state = {f"shard {dist.get_rank()}": (shard := torch.zeros(2**21))}
+    if checkpoint := get_checkpoint():
+        checkpoint.load(state)
+        while dist.get_rank() == 1 and not os.path.exists("/dev/shm/release"):
+            time.sleep(0.1)
+        dist.all_reduce(shard)
+        return int(shard.mean())
+    shard += 10 ** dist.get_rank()
+    save_checkpoint(state, 1)
+    while not any(held.is_copied for held in current_round().known.settled.held):
+        time.sleep(0.1)
+    print("copied", flush=True)
+    while True:
+        time.sleep(1)
+
+
+@task(task_config=Elastic(nnodes="1:2", max_restarts=2), requests=SMALL)
+def with_a_bad_gpu() -> int:
+    """Returns the number of the first round that has both nodes again."""
+    import torch.distributed as dist
+
+    ranks()
+    if dist.get_world_size() == 2 and (number := int(os.environ["TORCHELASTIC_RESTART_COUNT"]) + 1) > 2:
+        return number
+    print("training", flush=True)
+    while not os.path.exists("/dev/shm/bad"):
+        time.sleep(0.1)
+    raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+
+
 @task(task_config=Elastic(), requests=SMALL, retries=1)
 def fails_once_it_has_saved() -> int:
     if checkpoint := get_checkpoint():

@@ -234,6 +234,28 @@ def test_under_the_docs_network_policy_a_new_container_gets_a_held_checkpoint_fr
 
 
 @needs_kubectl
+def test_a_killed_nodes_shards_come_from_its_neighbour():
+    execution = Execution(TASKS, "copied_shards")
+    execution.await_log(1, "copied")
+    execution.kubectl("exec", execution.pod(1), "--", "python", "-c", "import os; os.kill(-1, 9)")
+    execution.await_log(1, "with 0 B from the blob store and 8(.0)? MiB from peers")
+    execution.kubectl("exec", execution.pod(1), "--", "python", "-c", "open('/dev/shm/release', 'w')")
+    assert execution.output(int) == 11
+
+
+@needs_kubectl
+def test_a_bad_node_stays_out_after_its_containers_restart_and_its_replacement_joins():
+    execution = Execution(TASKS, "with_a_bad_gpu")
+    execution.await_log(1, "training")
+    execution.kubectl("exec", execution.pod(1), "--", "python", "-c", "open('/dev/shm/bad', 'w')")
+    execution.await_log(0, "Round 3: 1 rank")
+    execution.kubectl("exec", execution.pod(1), "--", "python", "-c", "import os; os.kill(-1, 9)")
+    execution.await_log(1, r"\A(?![\s\S]*training)[\s\S]*It joins no more rounds")
+    execution.kubectl("delete", "pod", execution.pod(1), "--wait=false")
+    assert execution.output(int) == 4
+
+
+@needs_kubectl
 def test_a_retry_waits_for_a_slow_save_of_the_attempt_before():
     execution = Execution(TASKS, "a_slow_save")
     execution.await_log(1, "training")
