@@ -377,9 +377,7 @@ def test_digests_that_threads_make_belong_to_their_tensors():
     assert tensor_digests(tensors) == {size: tensor_digest(tensor) for size, tensor in tensors.items()}
 
 
-@pytest.mark.parametrize("threads", [1, 3])
-def test_a_lone_rank_that_hashes_while_it_copies_writes_the_same_files_as_any_other(tmp_path, mocker, threads):
-    mocker.patch("torch.get_num_threads", return_value=threads)
+def test_a_lone_rank_that_hashes_while_it_copies_writes_the_same_files_as_any_other(tmp_path):
     tied = torch.rand(MIB // 3)
     state = {name: {"w": torch.rand(700, 500).T, "b": torch.rand(3), "tied": tied} for name in "abc"}
     state["mixed"] = {"w": torch.rand(MIB).bfloat16(), "step": 3}

@@ -36,6 +36,7 @@ _SMALL = 2**16
 _LEAST_PACK_LIMIT = 2**25
 _FILES_PER_RANK = 64
 _COPIES_AT_ONCE = 8
+_HASHES_AT_ONCE = 4
 _CACHED_BLOCK = 2**19
 # This leaves room for the archive that `torch.save` puts round each item.
 _ITEM_OVERHEAD = 2**12
@@ -144,8 +145,6 @@ class SaveWriter:
 
     def write_state(self, save: str, state: Mapping[str, Any], can_resize: bool = False) -> WrittenState:
         """Writes those of the state's files that no other rank of the node has claimed, and the rank's manifest."""
-        import torch
-
         flattened = FlattenedState(state, self._ranks, can_resize, self._hashed_later_from)
         packs = _group_into_packs(list(flattened.values.values()), flattened.manifest.items)
         self._forget_deleted_files()
@@ -159,7 +158,7 @@ class SaveWriter:
         # These get their names as they are written. The mixed ones stay in this thread, whose stream a GPU may need.
         plain = [pack for pack in packs if all(value.lacks_digest for value in pack)]
         mixed = [pack for pack in packs if 0 < sum(value.lacks_digest for value in pack) < len(pack)]
-        with ThreadPoolExecutor(min(torch.get_num_threads(), _COPIES_AT_ONCE), "elastic-copy") as pool:
+        with ThreadPoolExecutor(_HASHES_AT_ONCE, "elastic-copy") as pool:
             list(pool.map(write, plain))
         for pack in mixed:
             write(pack)
