@@ -40,6 +40,7 @@ def stored(attempt):
     return list(attempt.folder.glob("raw-*/*/_elastic/compiled/*"))
 
 
+@pytest.mark.slow
 def test_a_newcomer_has_them_from_a_peer_and_a_success_leaves_none_in_the_store(elastic, tmp_path):
     @elastic(nnodes="1:2", rdzv_configs={"last_call_timeout": 0.1, "keep_alive_interval": 1})
     def work() -> list[bool]:

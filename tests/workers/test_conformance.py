@@ -29,9 +29,10 @@ def torchrun(script):
     ("parts", "method"),
     [
         *((part, "fork") for part in SUCCEEDING + FAILING),
-        pytest.param("children endings", "forkserver", marks=pytest.mark.slow),
+        ("children endings", "forkserver"),
     ],
 )
+@pytest.mark.slow
 def test_a_script_ends_as_under_torchrun(elastic, tmp_path, monkeypatch, capfd, parts, method):
     script = copy_program(tmp_path, PROGRAMS / "conformance.py")
     monkeypatch.setenv("PARTS", parts)

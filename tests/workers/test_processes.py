@@ -119,6 +119,7 @@ def test_no_process_outlives_its_agent(elastic, tmp_path):
 
 
 @linux_only
+@pytest.mark.slow
 def test_the_fork_server_holds_what_preload_names_and_no_user_code(elastic, tmp_path):
     shutil.copy(PROGRAMS / "heavy.py", tmp_path)
 

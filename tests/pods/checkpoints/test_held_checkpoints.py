@@ -19,7 +19,8 @@ def gate(tmp_path, mocker):
         yield file
 
 
-@pytest.mark.parametrize("lost", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("lost", [0, 1])
 def test_a_killed_pods_replacement_gets_the_held_checkpoint_from_its_peer(elastic, gate, tmp_path, lost):
     with Pods(elastic, tmp_path, False, nnodes=2, max_restarts=1) as job:
         job.start().resumed(0)
@@ -34,7 +35,8 @@ def test_a_killed_pods_replacement_gets_the_held_checkpoint_from_its_peer(elasti
     assert token not in deck + job.logs
 
 
-@pytest.mark.parametrize("lost", [0, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("lost", [0, 2])
 def test_a_preempted_pods_shards_reach_its_peers_though_no_upload_ends(elastic, gate, tmp_path, lost):
     with Pods(elastic, tmp_path, True) as job:
         job.start().resumed(0)

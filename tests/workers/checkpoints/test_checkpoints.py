@@ -272,6 +272,7 @@ def test_a_retry_waits_for_the_last_attempts_save_on_sigterm_and_recover_outlive
 
 
 @pytest.mark.parametrize("ranks", [4, 2])
+@pytest.mark.slow
 def test_format_2_opens_and_its_experts_are_not_mixed_up(elastic, tmp_path, ranks):
     pytest.importorskip("torch.distributed.fsdp._fully_shard")
     unpack("format2", tmp_path)
