@@ -10,8 +10,7 @@ from testing.programs import mistakes
 pytestmark = pytest.mark.timeout(600)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", mistakes.RIGHT)
+@pytest.mark.parametrize("name", sampled_for_ci({name: name for name in mistakes.RIGHT}, every=2))
 def test_a_right_program_is_the_same_after_each_fault(tmp_path, name):
     done = rehearse(tmp_path, mistakes.right(name))
     faults = ["kill", "preempt", "resize"][: 3 if 'nnodes="' in mistakes.right(name) else 2]
