@@ -148,8 +148,9 @@ def test_the_rank_that_failed_is_named_and_not_those_that_failed_after_it(elasti
 def test_a_culprit_that_is_slow_to_unwind_is_still_the_cause(elastic, tmp_path):
     @elastic(nnodes=2)
     def work(rank):
-        dist.init_process_group("gloo")
         try:
+            # Rank 0 may still be in here when rank 1 closes its connections.
+            dist.init_process_group("gloo")
             if rank == 1:
                 raise KeyError("the real one")
             dist.barrier()
@@ -157,7 +158,8 @@ def test_a_culprit_that_is_slow_to_unwind_is_still_the_cause(elastic, tmp_path):
             (tmp_path / "victim").touch()
             raise ValueError("step failed") from error
         finally:
-            dist.destroy_process_group()
+            if dist.is_initialized():
+                dist.destroy_process_group()
             wait_until((tmp_path / "victim").exists, "rank 0 to fail")
             time.sleep(0.5 * rank)
 
