@@ -42,6 +42,15 @@ def test_a_fault_takes_it_in_sooner_and_the_jobs_end_spares_the_restart():
     assert outcome(scenario(seconds=100).run()) == ("outputs.pb", [3], 0)
 
 
+@pytest.mark.parametrize("setup", [0, 25], ids=["ready", "in its setup"])
+@pytest.mark.parametrize("kind", ["kill", "preempt"])
+@pytest.mark.parametrize("lost", [0, 1], ids=["the controller", "another"])
+def test_a_waiting_newcomer_counts_towards_the_minimum(lost, kind, setup):
+    faults = [Fault(100, kind, lost, None)]
+    cluster = Scenario(2, 3, 0, faults, {2: 80}, 150, options=QUICK_START, start_up=20, setup=setup).run()
+    assert outcome(cluster) == ("outputs.pb", [2, 2], 0)
+
+
 def test_a_spares_waiting_counts_only_from_when_the_job_could_grow():
     options = QUICK_START | {"node_counts": (2, 4)}
     cluster = Scenario(2, 4, arrivals={3: 100}, seconds=150, start_up=20, options=options).run()

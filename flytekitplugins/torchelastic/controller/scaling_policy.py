@@ -87,7 +87,8 @@ def awaited(state: State) -> int:
     if state.participants:
         count = len(state.participants.keys() & set(_healthy(state)) | set(ready(state)))
     elif rounds:
-        count = rounds[-1].nodes + len(rounds[-1].spares) - state.has_survivor
+        # A newcomer may be far from ready, and the survivors can go on without it.
+        count = rounds[-1].nodes + (len(rounds[-1].spares) if settings.node_counts else 0) - state.has_survivor
     else:
         unhealthy = len(present(state)) - len(_healthy(state))
         count = settings.round_size(settings.max_nodes - unhealthy)
@@ -139,9 +140,10 @@ def _fit_to_node_counts(state: State, agents: list[int]) -> list[int]:
 
 
 def spares(state: State) -> list[str]:
-    """Returns the live nodes beside the round. The replacement of one that it has lost is not yet among them."""
-    if not state.settings.node_counts:
-        return []
+    """Returns the live nodes beside the round: those that `node_counts` leaves over, and newcomers that wait.
+
+    The replacement of a node that the round has lost is not yet among them.
+    """
     in_round = {node.name for node in state.participants.values()}
     return [name for name in _names(state, _healthy(state)) if name not in in_round]
 

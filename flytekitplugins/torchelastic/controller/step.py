@@ -143,7 +143,7 @@ class _Step:
         is_busy = state.phase in _IN_ROUND and agent in state.participants and agent not in state.reports
         match message:
             case Status():
-                is_spare = member.name in state.history.spares
+                is_spare = bool(self.settings.node_counts) and member.name in state.history.spares
                 is_left_out = member.name in state.history.bad_nodes and agent in scaling_policy.left_out(state)
                 waiting_for = failure.left_out(state.history, member.name) if is_left_out else state.waiting_for
                 self.actions.append(Send(agent, Heartbeat(waiting_for, is_spare)))
@@ -388,7 +388,8 @@ class _Step:
             self.actions.append(SaveHistory(state.history))
 
     def _log_spares(self) -> None:
-        self.actions.append(Log(INFO, f"Spare nodes: {text.listing(self.state.history.spares) or 'none'}."))
+        if self.settings.node_counts:
+            self.actions.append(Log(INFO, f"Spare nodes: {text.listing(self.state.history.spares) or 'none'}."))
 
     def _make_room_for_newcomers(self) -> None:
         state = self.state
