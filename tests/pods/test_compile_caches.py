@@ -64,6 +64,7 @@ def test_a_retry_has_them_from_the_store_unless_they_are_damaged(elastic, tmp_pa
         were_there = compile_unless_cached()
         if os.environ["FLYTE_ATTEMPT_NUMBER"] == "0":
             raise FlyteRecoverableException("again")
+        wait_until(lambda: any(tmp_path.glob("raw-1/*/_elastic/compiled/*")), "this attempt's own archive")
         return were_there
 
     with Pods(first := Attempt(tmp_path, work)).start() as job:
@@ -72,7 +73,7 @@ def test_a_retry_has_them_from_the_store_unless_they_are_damaged(elastic, tmp_pa
     if is_damaged:
         archive.write_bytes(archive.read_bytes().replace(b"kernel.so", b"kernel.SO"))
     with Pods(Attempt(tmp_path, work, number=1, previous=first)).start() as job:
-        assert job.finish().outputs == {"o0": not is_damaged}
+        assert job.finish().outputs == {"o0": not is_damaged} and not stored(first)
     assert ("is damaged" in job.log()) == is_damaged
 
 

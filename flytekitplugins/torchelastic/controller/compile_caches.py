@@ -45,7 +45,7 @@ class CompileCacheDirectory:
                 self._offers[agent] = cache
                 self._tell(self._newcomers)
                 if cache.uri and cache != (stored := self._catalog.compile_cache):
-                    self._outdated += [stored.uri] if stored and self._is_own(stored) else []
+                    self._outdated += [stored.uri] if stored else []
                     self._catalog.compile_cache = cache
                     self._changes.notify()
             case LastOffer():

@@ -2,13 +2,13 @@
 
 import asyncio
 import os
+import threading
 import zipfile
 from pathlib import Path
 
 import pytest
 
-from flytekitplugins.torchelastic.agent.compile_caches import archive
-from flytekitplugins.torchelastic.agent.compile_caches.keeper import CompileCacheKeeper
+from flytekitplugins.torchelastic.agent.compile_caches import archive, keeper
 from flytekitplugins.torchelastic.protocol.records.compile_caches import CompileCache
 
 
@@ -69,11 +69,29 @@ def test_a_node_tries_only_its_own_kind_of_machines_and_goes_on_when_the_store_f
     machines = [archive.kind_of_machine({"torch": version}) for version in ("2.12", "2.13")]
 
     async def join():
-        keeper = CompileCacheKeeper({"torch": "2.13"}, {}, tmp_path, blobs, "", None, print)
-        running = asyncio.ensure_future(keeper.run(print, ""))
-        keeper.hear_of([CompileCache("", 1, machine, uri=machine) for machine in machines])
-        await keeper.begin_round(stores=False)
+        node = keeper.CompileCacheKeeper({"torch": "2.13"}, {}, tmp_path, blobs, "", None, print)
+        running = asyncio.ensure_future(node.run(print, ""))
+        node.hear_of([CompileCache("", 1, machine, uri=machine) for machine in machines])
+        await node.begin_round(stores=False)
         assert not running.done()
 
     asyncio.run(join())
     assert [call.args[0] for call in blobs.get.call_args_list] == machines[1:]
+
+
+def test_a_transfer_that_has_used_up_the_nodes_patience_holds_up_no_round(tmp_path, mocker):
+    mocker.patch.object(keeper, "_PATIENCE", 0.01)
+    release = threading.Event()
+    blobs = mocker.Mock(**{"get.side_effect": lambda *_: release.wait(60)})
+
+    async def join():
+        node = keeper.CompileCacheKeeper({}, {}, tmp_path, blobs, "", None, print)
+        running = asyncio.ensure_future(node.run(print, ""))
+        node.hear_of([CompileCache("", 1, archive.kind_of_machine({}), uri="slow")])
+        await node.await_warm()
+        sleeps = mocker.spy(asyncio, "sleep")
+        await node.begin_round(stores=False)
+        release.set()
+        assert not running.done() and all(call.args[0] <= 0 for call in sleeps.call_args_list)
+
+    asyncio.run(join())

@@ -72,6 +72,8 @@ class CompileCacheKeeper:
         self._tried: set[CompileCache] = set()
         self._taken_size = 0
         self._is_taking = False
+        self._patience = _PATIENCE
+        """The node may still wait so many seconds for caches, in all."""
         self._has_run = False
         self._stores = False
         self._packed: list[archive.CacheFile] = []
@@ -94,7 +96,9 @@ class CompileCacheKeeper:
 
     async def await_warm(self) -> None:
         """Returns once the node has the best of the caches that it has heard of, or has waited long enough."""
-        await self._changes.until(lambda: not (self._is_taking or self._next_to_take()), _PATIENCE)
+        began = time.monotonic()
+        await self._changes.until(lambda: not (self._is_taking or self._next_to_take()), self._patience)
+        self._patience -= time.monotonic() - began
 
     async def begin_round(self, stores: bool) -> None:
         """Is called before the workers start. One node of each round `stores` its caches, for a retry."""
