@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from flytekitplugins.torchelastic import should_stop
+from flytekitplugins.torchelastic.controller import scaling_policy
 from testing.harness import operator
 from testing.harness.deck import Page
 from testing.harness.flyte import Attempt, wait_until
@@ -19,7 +20,10 @@ ECC = "CUDA error: uncorrectable ECC error encountered"
 
 @pytest.mark.slow
 @pytest.mark.skipif(not operator.has_namespaces(), reason="needs user namespaces, for each pod's name and /dev/shm")
-def test_it_stays_out_when_its_container_restarts_and_its_replacement_joins(elastic, tmp_path):
+def test_it_stays_out_when_its_container_restarts_and_its_replacement_joins(elastic, tmp_path, mocker):
+    # A name that has gone twice in a short time would be held back for half a minute.
+    mocker.patch.object(scaling_policy, "_FIRST_HOLD", 0)
+
     @elastic(nnodes="1:2", max_restarts=2, rdzv_configs={"keep_alive_interval": 1}, task={"enable_deck": True})
     def work(folder: str) -> int:
         dist.init_process_group("gloo")

@@ -1,12 +1,16 @@
-"""What both callbacks do when a save fails, a parameter turns NaN, or a checkpoint lacks one."""
+"""What both callbacks do when a save fails, a node is killed, a parameter turns NaN, or a checkpoint lacks one."""
 
 import os
+import re
 
 import pytest
 
 from flytekitplugins.torchelastic import WorkerError
 from flytekitplugins.torchelastic.storage.blobs import Blobs
 from flytekitplugins.torchelastic.trainers import best
+from testing.harness import operator
+from testing.harness.flyte import Attempt, wait_until
+from testing.harness.uploads import stored_steps
 from testing.programs.trainers import counting
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("library", ["transformers", "lightning"])]
@@ -57,6 +61,22 @@ def test_a_best_model_that_is_lost_never_lends_its_name_to_an_older_one(training
     )
     assert training(scores=[2, 1, 3, 3, 3], kill_at=5) == [1, 1]
     assert "of step 2, was lost" in capfd.readouterr().err
+
+
+def test_a_killed_node_costs_no_save_that_its_neighbour_has(elastic, library, tmp_path):
+    pytest.importorskip(f"testing.programs.trainers.{library}_options")
+
+    @elastic(nnodes=2, max_restarts=1, upload_interval=3600, rdzv_configs={"keep_alive_interval": 1})
+    def work(rank, attempt) -> list[int]:
+        return getattr(counting, library)(tmp_path / f"{attempt}-{rank}", [1, 2, 3, 4, 0], stall=(4, tmp_path))
+
+    with operator.Job(Attempt(tmp_path, work, {}), forked=True).start() as job:
+        wait_until(lambda: len(list(tmp_path.glob("copied-*"))) == 2, "the copies")
+        assert 4 not in stored_steps(job.log(0))
+        job.delete(0)
+        assert job.finish().outputs == {"o0": [5, 5]}
+    loads = re.findall(r"Downloaded the checkpoint of step 4 .* with (.*) from the blob", job.log(0) + job.log(1))
+    assert loads == ["0 B"] * 2
 
 
 def test_nan_is_not_stored_and_costs_a_restart(training, capfd):

@@ -3,17 +3,29 @@
 import os
 import re
 import signal
+import threading
 
 import torch
 
 from flytekitplugins.torchelastic import get_checkpoint
+from flytekitplugins.torchelastic.worker.round import current_round
+
+
+def stall_once_copied(step, folder):
+    """Waits until a neighbour has the step's save, says so with a file named after the rank, and never returns."""
+    this_round = current_round()
+    this_round.channel.wait(
+        lambda: any(held.is_copied and held.checkpoint.step == step for held in this_round.known.settled.held)
+    )
+    (folder / f"copied-{os.environ['RANK']}").touch()
+    threading.Event().wait()
 
 
 class Counter(torch.nn.Module):
-    def __init__(self, kill_at=None, nan_at=None, drops_count=False):
+    def __init__(self, kill_at=None, nan_at=None, drops_count=False, stall=None):
         super().__init__()
         self.count, self.other = torch.nn.Parameter(torch.zeros(1)), torch.nn.Parameter(torch.zeros(1))
-        self._kill_at, self._nan_at = kill_at, nan_at
+        self._kill_at, self._nan_at, self._stall = kill_at, nan_at, stall
         if drops_count:
             self.register_state_dict_post_hook(lambda _, state, prefix, __: state.__delitem__(f"{prefix}count"))
 
@@ -22,6 +34,8 @@ class Counter(torch.nn.Module):
             if self.count + 1 == self._kill_at:
                 get_checkpoint()
                 os.kill(os.getpid(), signal.SIGKILL)
+            if self._stall and self.count == self._stall[0]:
+                stall_once_copied(*self._stall)
             if self.count + 1 == self._nan_at and os.environ["RANK"] == "1":
                 self.other.data.fill_(torch.nan)
         return {"loss": -self.count.sum()}
@@ -71,7 +85,8 @@ def lightning(folder, scores, **faults):
     trainer = lightning.Trainer(
         accelerator="cpu",
         strategy="ddp_find_unused_parameters_true",
-        devices=int(os.environ["WORLD_SIZE"]),
+        devices=int(os.environ["LOCAL_WORLD_SIZE"]),
+        num_nodes=int(os.environ["GROUP_WORLD_SIZE"]),
         max_steps=len(scores),
         callbacks=[FlyteCheckpoint(folder, monitor="score", every_n_train_steps=1)],
         logger=False,

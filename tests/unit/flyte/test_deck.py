@@ -3,6 +3,7 @@
 import contextlib
 import math
 import random
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -11,9 +12,10 @@ from flytekit import FlyteContext
 from flytekitplugins.torchelastic import report
 from flytekitplugins.torchelastic.controller import failure_policy
 from flytekitplugins.torchelastic.diagnosis.summary import time_spent
-from flytekitplugins.torchelastic.flyte.deck import watching
+from flytekitplugins.torchelastic.flyte.deck import page, watching
 from flytekitplugins.torchelastic.flyte.deck.charts import line_chart
 from flytekitplugins.torchelastic.protocol import progress
+from flytekitplugins.torchelastic.protocol.records.checkpoints import CheckpointRecord, HeldCheckpoint
 from flytekitplugins.torchelastic.protocol.records.rounds import History, ReportedSteps, RoundRecord
 from testing.harness.flyte import wait_until
 
@@ -56,6 +58,13 @@ def test_a_value_that_is_not_finite_leaves_a_gap_in_its_chart_and_spoils_no_othe
     assert line_chart("x", points).count('class="line"') == lines
     joined = progress.join({"x": points * 5}, {})["x"]
     assert line_chart("x", joined).count('class="line"') >= min(lines, 100) and len(joined) <= 2 * progress.MOST_POINTS
+
+
+def test_the_page_says_which_held_checkpoints_are_copied():
+    records = [CheckpointRecord(f"save-{step}", step, None, "", 1, 2, 0.0) for step in (1, 2)]
+    held = [HeldCheckpoint(records[0], is_copied=True), HeldCheckpoint(records[1])]
+    table = page._checkpoints_section(SimpleNamespace(history=History(), held=held))
+    assert re.findall(r"<tr><td>(\d)</td>.*?<td>(held.*?)</td>", table) == [("2", "held"), ("1", "held and copied")]
 
 
 def test_where_the_time_went():
