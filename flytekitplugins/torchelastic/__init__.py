@@ -17,7 +17,7 @@ for the whole job. Each row below may import only the rows after it, and each pa
 - `worker/` runs in each rank's process. `ElasticSampler`, `ElasticLoader` and `run_script` are there too.
 - `checkpoint/` writes, lists and loads checkpoints. `diagnosis/` says why a job has failed or hangs.
 - `spec/` parses the config's values, and describes the pods to Kubernetes.
-- `protocol/` has the messages between the controller, the agents and the workers.
+- `protocol/` has the records and messages that the controller, the agents and the workers share.
 - `storage/` reads and writes the blob store.
 - `core/` has small tools that know nothing of jobs.
 - `errors.py` has the errors that a task raises.

@@ -28,5 +28,5 @@ def shortfall(save: HeldSave, upload_seconds: float, settings: Settings) -> str 
         f"A save at a preemption may not fit the grace period of {settings.grace:g} s. That of step "
         f"{save.checkpoint.step} took {save.seconds:.1f} s, and a node needs {handover:.1f} s more to pass its part "
         "on, at the speed of that upload. Raise termination_grace_period_seconds in the task's pod_template, as far "
-        "as the cloud's notice allows, or expect to lose the steps since the last upload."
+        "as the cloud's notice allows, or a preemption will cost as many steps as a kill."
     )

@@ -137,7 +137,7 @@ class Saver:
             written = self._writer.write_state(save, state, self._can_resize)
             self._series.optimizers.note(future.series, state)
             return written
-        self._waiter.await_neighbours(future)
+        self._waiter.await_local_ranks(future)
         return WrittenState(self._writer.write_folder(save, state), Manifest(), [])
 
     def _announce(

@@ -84,7 +84,7 @@ class SaveWaiter:
         if held := in_the_way():
             self._await(who, wait, f"the checkpoint of step {held[0].checkpoint.step} to be stored")
 
-    def await_neighbours(self, save: SaveFuture) -> None:
+    def await_local_ranks(self, save: SaveFuture) -> None:
         """Waits until the node's other ranks have begun this save. Before that, they may write into its folder."""
 
         def absent() -> list[int]:
