@@ -55,6 +55,7 @@ setup(
             "pytest-xdist",
             "scikit-learn",
             "setuptools>=70.1",
+            "tqdm",
         ],
         "dev": [
             "bitsandbytes",
