@@ -10,7 +10,7 @@ import statistics
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ import psutil
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import xxhash
 
 from flytekitplugins.torchelastic import get_checkpoint, save_checkpoint
 from testing.harness.flyte import wait_until
@@ -26,6 +27,8 @@ from testing.programs import training
 from testing.stores import s3
 
 GIB, TENSOR = 2**30, 2**24
+# So many floats stay in the processor's cache.
+BLOCK = 2**17
 
 
 def make_state(size: int, is_sharded: bool, tensor_size: int = TENSOR) -> dict[str, torch.Tensor]:
@@ -42,6 +45,15 @@ def make_state(size: int, is_sharded: bool, tensor_size: int = TENSOR) -> dict[s
 def local(state: dict[str, Any]) -> dict[str, torch.Tensor]:
     """Returns the state with this rank's shard in place of each sharded tensor."""
     return {name: tensor.to_local() if hasattr(tensor, "to_local") else tensor for name, tensor in state.items()}
+
+
+def copy_and_hash(tensors: Iterable[torch.Tensor], copies: Iterable[torch.Tensor]) -> None:
+    """Does the least that the save of a replica must do, with no file and no code of the plugin."""
+    for tensor, copy in zip(tensors, copies, strict=True):
+        source, target, hashing = tensor.numpy(), copy.numpy(), xxhash.xxh3_128()
+        for start in range(0, source.size, BLOCK):
+            target[start : start + BLOCK] = block = source[start : start + BLOCK]
+            hashing.update(block)
 
 
 class Run(training.Run):
@@ -85,11 +97,12 @@ class Run(training.Run):
                 11,
                 lambda: [copy.copy_(tensor) for copy, tensor in zip(copies, tensors.values(), strict=True)],
             ),
+            "a plain copy with its hash": (11, lambda: copy_and_hash(tensors.values(), copies)),
             "dcp.async_save": (4, lambda: dcp.async_save(self.state, storage_writer=writer(), process_group=group)),
             "torch.save, checkpoint.save": (1, self.save_as_file),
         }
-        # The machine's speed drifts, so the two that the aim compares take turns. The others' uploads come afterwards.
-        for names in (list(ways)[:2], *([way] for way in list(ways)[2:])):
+        # The machine's speed drifts, so the first three take turns. The others' uploads come afterwards.
+        for names in (list(ways)[:3], *([way] for way in list(ways)[3:])):
             count = ways[names[0]][0]
             for number, way in itertools.product(range(count), names):
                 action = ways[way][1]
