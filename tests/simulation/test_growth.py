@@ -51,6 +51,18 @@ def test_a_waiting_newcomer_counts_towards_the_minimum(lost, kind, setup):
     assert outcome(cluster) == ("outputs.pb", [2, 2], 0)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_takeover_takes_a_ready_newcomer_in_and_leaves_no_survivor_behind(seed):
+    cluster = Scenario(2, 5, 0, [Fault(100, "kill", 0, None)], {4: 80}, 150, seed, QUICK_START, start_up=20).run()
+    assert outcome(cluster) == ("outputs.pb", [4, 4], 0) and beginnings(cluster)[1] < 103
+
+
+@pytest.mark.parametrize("options", [{}, {"node_counts": (2, 3, 4)}])
+def test_a_takeover_waits_for_no_newcomer_that_is_in_its_setup(options):
+    cluster = Scenario(2, 4, 0, [Fault(150, "kill", 0, None)], {3: 140}, 150, options=options, setup=60).run()
+    assert outcome(cluster)[1][:2] == [3, 2] and beginnings(cluster)[1] < 153
+
+
 def test_a_spares_waiting_counts_only_from_when_the_job_could_grow():
     options = QUICK_START | {"node_counts": (2, 4)}
     cluster = Scenario(2, 4, arrivals={3: 100}, seconds=150, start_up=20, options=options).run()
@@ -104,6 +116,17 @@ def test_a_setup_of_an_hour_is_not_cut_short_and_the_job_says_what_it_waits_for(
     assert outcome(cluster) == ("outputs.pb", [2], 0) and cluster.history.rounds[0].node_start.setup == 3600
     waits = {state.waiting_for for state, _ in spy.spy_return_list}
     assert any(wait.endswith("The setup still runs on job-worker-0, job-worker-1.") for wait in waits)
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_node_that_is_lost_in_a_long_setup_has_all_of_join_timeout_to_come_back(lost):
+    def run(comes_after):
+        return Scenario(
+            2, 2, 1, [Fault(100, "preempt", lost, comes_after)], setup=200, options={"join_timeout": 60}
+        ).run()
+
+    assert outcome(run(40)) == ("outputs.pb", [2], 0)
+    assert "only 1 of 2 nodes came" in run(None).history.startup_failure.summary
 
 
 @pytest.mark.parametrize("seed", range(3))

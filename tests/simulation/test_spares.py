@@ -106,3 +106,9 @@ def test_a_preempted_nodes_shards_reach_the_round_that_its_spare_joins():
     workload = Workload(is_sharded=True, upload_seconds=(40,))
     cluster = run(2, 3, (2,), [Fault(40, "preempt", 1, None)], workload=workload, options={"upload_interval": 1000})
     assert outcome(cluster) == ("outputs.pb", [2, 2], 0) and list(cluster.audit.bases.values())[1]
+
+
+@pytest.mark.parametrize("setup", [0, 25])
+def test_a_new_pod_with_the_name_of_a_spare_is_no_survivor_of_a_suspension(setup):
+    faults = [Fault(70, "preempt", 0, 50), Fault(70, "preempt", 1, 40), Fault(71, "preempt", 2, 41)]
+    assert outcome(run(2, 3, (2,), faults, arrivals={2: 5}, seconds=100, setup=setup)) == ("outputs.pb", [2, 2], 0)

@@ -74,6 +74,11 @@ def ready(state: State) -> list[int]:
     return (list(members) if is_needed else steady)[: state.settings.max_nodes]
 
 
+def has_minimum(state: State) -> bool:
+    """Whether enough nodes are here, though they may not be ready."""
+    return len(_healthy(state)) >= state.settings.min_nodes
+
+
 def has_quorum(state: State) -> bool:
     """Whether enough nodes are ready. The controller's must be, as it serves the store and has rank 0's value."""
     agents = ready(state)
@@ -87,8 +92,7 @@ def awaited(state: State) -> int:
     if state.participants:
         count = len(state.participants.keys() & set(_healthy(state)) | set(ready(state)))
     elif rounds:
-        # A newcomer may be far from ready, and the survivors can go on without it.
-        count = rounds[-1].nodes + (len(rounds[-1].spares) if settings.node_counts else 0) - state.has_survivor
+        count = rounds[-1].nodes + len({*rounds[-1].spares} - {*_setting_up(state)}) - state.has_survivor
     else:
         unhealthy = len(present(state)) - len(_healthy(state))
         count = settings.round_size(settings.max_nodes - unhealthy)
@@ -202,7 +206,7 @@ def startup_failure(state: State) -> Failure | None:
     if failures and (all_failed or settings.max_nodes - len(failures) < settings.min_nodes):
         # The same code has run here before, so another attempt may do better.
         return replace(failures[0], kind=FailureKind.BAD_NODE) if state.history.rounds else failures[0]
-    if waited < settings.join_timeout or len(names) >= settings.min_nodes:
+    if has_minimum(state) or state.now - max(state.since, state.had_minimum_at) < settings.join_timeout:
         return None
     came = f"only {len(names)} of {settings.min_nodes} nodes came ({text.listing(names)})"
     hints = [
@@ -224,7 +228,7 @@ def waiting_for(state: State) -> str:
     )
     if setting_up := _setting_up(state):
         line += f" The setup still runs on {text.listing(setting_up)}."
-    is_only_setup = setting_up and len(names) >= state.settings.min_nodes
+    is_only_setup = setting_up and has_minimum(state)
     return line if is_only_setup else f"{line} join_timeout is {state.settings.join_timeout:g} s."
 
 

@@ -77,6 +77,8 @@ class State:
     successor: str | None = None
     waiting_for: str = ""
     quorum_since: float | None = None
+    had_minimum_at: float = -math.inf
+    """This is when enough nodes were last here between two rounds. A setup may keep them from one for long."""
     departed_at: float = -math.inf
     """This is when a node last went, or said that it would."""
     thawed_at: float = -math.inf

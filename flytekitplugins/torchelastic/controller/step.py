@@ -143,7 +143,10 @@ class _Step:
         is_busy = state.phase in _IN_ROUND and agent in state.participants and agent not in state.reports
         match message:
             case Status():
-                is_spare = bool(self.settings.node_counts) and member.name in state.history.spares
+                # After a suspension, a new pod has the name of the last round's spare.
+                is_spare = (
+                    bool(self.settings.node_counts) and state.has_survivor and member.name in state.history.spares
+                )
                 is_left_out = member.name in state.history.bad_nodes and agent in scaling_policy.left_out(state)
                 waiting_for = failure.left_out(state.history, member.name) if is_left_out else state.waiting_for
                 self.actions.append(Send(agent, Heartbeat(waiting_for, is_spare)))
@@ -228,6 +231,8 @@ class _Step:
         state = self.state
         settings = self.settings
         state.quorum_since = (state.quorum_since or state.now) if scaling_policy.has_quorum(state) else None
+        if scaling_policy.has_minimum(state):
+            state.had_minimum_at = state.now
         if state.leaving and not state.history.succeeded:
             if self._is_whole_job_leaving:
                 self.actions.append(Log(WARNING, f"The job has stopped. {self._how_to_go_on()}"))
