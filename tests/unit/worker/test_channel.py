@@ -53,10 +53,11 @@ def test_long_messages_stay_whole_between_threads_signal_handlers_and_forked_chi
             channel.send(Signalled(name + channel.receive(FlytekitIndex).text))
 
         def interrupt():
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
             if (child := os.fork()) == 0:
                 speak("child")
                 os._exit(0)
+            # A signal that arrived during the fork could have its handler run in the child too.
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
             speak("thread")
             os.waitpid(child, 0)
 
