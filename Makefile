@@ -102,7 +102,7 @@ sandbox: $(VENV)/.example
 	sandbox/up $(IMAGE)
 
 test-sandbox: $(VENV)/.test
-	IMAGE=$(IMAGE) $(BIN)/pytest -m sandbox tests/external/test_sandbox.py
+	IMAGE=$(IMAGE) $(BIN)/pytest --verbose --capture=no -m sandbox tests/external/test_sandbox.py
 
 bench: $(VENV)/.test
 	$(BIN)/python -m benchmarks.simulate
