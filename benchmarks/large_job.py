@@ -25,7 +25,7 @@ from flytekitplugins.torchelastic.protocol.network import LOOPBACK, Tcp
 from flytekitplugins.torchelastic.protocol.records.activity import Activity
 from flytekitplugins.torchelastic.protocol.records.checkpoints import RankSave
 from flytekitplugins.torchelastic.protocol.records.nodes import NodeInfo, Peer
-from flytekitplugins.torchelastic.protocol.records.rounds import History
+from flytekitplugins.torchelastic.protocol.records.rounds import History, StartTimes
 from flytekitplugins.torchelastic.protocol.settings import Settings
 from flytekitplugins.torchelastic.spec.values import RENDEZVOUS_DEFAULTS
 from flytekitplugins.torchelastic.worker.protocol import SaveBegun, SaveCopied
@@ -47,6 +47,9 @@ class _PlayedNode:
     """Stands in for the launcher and the copies of a node that saves again as soon as a save is stored."""
 
     port = 1
+    compile_caches = None
+    is_setting_up = False
+    node_start = StartTimes()
 
     def __init__(self):
         self.copies = self
