@@ -123,7 +123,6 @@ bench: $(VENV)/.test
 	$(BIN)/python -m benchmarks.spot
 	$(BIN)/python -m benchmarks.spot --start-up 10 --interval 45 --faults 6 --layouts replicated --peers plain
 	$(BIN)/python -m benchmarks.spot --start-up 10 --interval 45 --faults 6 --layouts sharded --peers plain --upload-interval 60
-	$(BIN)/python -m benchmarks.spot --start-up 10 --interval 45 --faults 6 --layouts replicated --peers plain --nodes 2
 	$(BIN)/python -m benchmarks.neighbours
 	$(BIN)/python -m benchmarks.soak
 	$(BIN)/python -m benchmarks.chaos
